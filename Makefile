@@ -19,12 +19,13 @@ demo: $(call needs,demo)
 	$(PYTHON) -m shm_ring demo
 
 test: $(call needs,test)
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest -n auto --dist worksteal
 
 lint: $(call needs,test lint)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(dir $(PYTHON))clang-format --dry-run -Werror $(C_FILES) $(wildcard tests/*/*.[ch] examples/*.c)
 	CFLAGS="-Werror -Wshadow" $(PYTHON) setup.py -q build_ext --force -t build/lint -b build/lint
 
 # The heavy checks. They need spin, gcc-aarch64-linux-gnu and qemu-user.

@@ -31,7 +31,7 @@ def extension(name: str, sources: list[str], depends: list[str]) -> Extension:
 
 setup(
     ext_modules=[
-        extension("shm_ring._core", files("*.c", "python/*.c"), depends=files("**/*.h")),
+        extension("shm_ring._core", files("**/*.c"), depends=files("**/*.h")),
         extension("shm_ring.bench._limits", ["bench/limits.c"], depends=[]),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -92,9 +92,10 @@ static PyObject *copy_time(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMODINIT_FUNC PyInit__limits(void)
 {
-    static PyMethodDef functions[] = {
-        {"round_trip", round_trip, METH_VARARGS, NULL}, {"copy_time", copy_time, METH_VARARGS, NULL}, {0}};
-    static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shm_ring.bench._limits",
-                                            .m_methods = functions};
+    static PyMethodDef functions[] = {{"round_trip", round_trip, METH_VARARGS, NULL},
+                                      {"copy_time", copy_time, METH_VARARGS, NULL},
+                                      {0}};
+    static struct PyModuleDef definition = {
+        PyModuleDef_HEAD_INIT, .m_name = "shm_ring.bench._limits", .m_methods = functions};
     return PyModule_Create(&definition);
 }

@@ -7,9 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "client.h"
-#include "consumer.h"
-#include "producer.h"
+#include "channel/client.h"
+#include "ring/consumer.h"
+#include "ring/producer.h"
 
 struct shm_ring_endpoint {
     struct sr_segment *segment;
@@ -101,8 +101,8 @@ static void name_dtype(const struct sr_field *field, char *name, size_t room)
         snprintf(name, room, "%s%d", family, 8 * field->item_bytes);
 }
 
-int shm_ring_check(const shm_ring_endpoint *endpoint, int side, const char *field, const char *dtype,
-                   size_t offset, size_t size)
+int shm_ring_check(const shm_ring_endpoint *endpoint, int side, const char *field,
+                   const char *dtype, size_t offset, size_t size)
 {
     if (!endpoint || !field || !dtype || side < SHM_RING_REQUEST || side > SHM_RING_REPLY)
         return misuse("shm_ring_check needs an endpoint, a side, a field and a dtype");
@@ -115,9 +115,10 @@ int shm_ring_check(const shm_ring_endpoint *endpoint, int side, const char *fiel
         name_dtype(&record->fields[i], actual, sizeof actual);
         if (!strcmp(actual, dtype) && span.offset == offset && span.size == size)
             return SHM_RING_OK;
-        return sr_fail(SHM_RING_SPEC_ERROR, "field '%s': expected %zu bytes of %s at offset %zu, got "
-                       "%zu bytes of %s at offset %zu", field, (size_t)span.size, actual,
-                       (size_t)span.offset, size, dtype, offset);
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "field '%s': expected %zu bytes of %s at offset %zu, got "
+                       "%zu bytes of %s at offset %zu",
+                       field, (size_t)span.size, actual, (size_t)span.offset, size, dtype, offset);
     }
     return sr_fail(SHM_RING_SPEC_ERROR, "the record has no field '%s'", field);
 }
@@ -171,8 +172,10 @@ static int get(struct sr_consumer *c, void *data, size_t room, size_t *size, dou
     if (size)
         *size = message.size;
     if (message.size > room)
-        return sr_fail(SHM_RING_SPEC_ERROR, "the next message has %zu bytes, and there is room for "
-                       "%zu", (size_t)message.size, room);
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "the next message has %zu bytes, and there is room for "
+                       "%zu",
+                       (size_t)message.size, room);
     if (message.size)
         memcpy(data, message.data, message.size);
     sr_consumer_advance(c, message.units);
@@ -226,9 +229,11 @@ static int call(struct sr_client *c, const void *request, size_t request_size, v
                   : request_row ? request_size / request_row
                                 : reply_size / sr_max(reply_row, 1);
     if (rows > g->max_rows || request_size != rows * request_row || reply_size != rows * reply_row)
-        return sr_fail(SHM_RING_SPEC_ERROR, "expected %zu bytes of request and %zu of reply for each "
-                       "of %s%u rows, got %zu and %zu", request_row, reply_row,
-                       g->plan.rows ? "up to " : "", g->max_rows, request_size, reply_size);
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "expected %zu bytes of request and %zu of reply for each "
+                       "of %s%u rows, got %zu and %zu",
+                       request_row, reply_row, g->plan.rows ? "up to " : "", g->max_rows,
+                       request_size, reply_size);
     int64_t deadline = sr_deadline(timeout);
     int status = sr_client_prepare(c, SR_CALL);
     if (status || (status = await_reply(c, deadline)))
@@ -243,8 +248,8 @@ static int call(struct sr_client *c, const void *request, size_t request_size, v
     return SHM_RING_OK;
 }
 
-int shm_ring_call(shm_ring_endpoint *endpoint, const void *request, size_t request_size, void *reply,
-                  size_t reply_size, double timeout)
+int shm_ring_call(shm_ring_endpoint *endpoint, const void *request, size_t request_size,
+                  void *reply, size_t reply_size, double timeout)
 {
     if ((request_size && !request) || (reply_size && !reply))
         return misuse("the request or the reply is NULL");

@@ -21,9 +21,6 @@ if not _find_spec("shm_ring._core"):
         "or build it there with: pip install -e ."
     )
 
-from ._batcher import Batch, Batcher
-from ._channel import Channel
-from ._client import Client, Pending
 from ._errors import (
     Closed,
     Empty,
@@ -36,21 +33,29 @@ from ._errors import (
     SpecError,
     Timeout,
 )
-from ._ring import Consumer, Producer, Ring
 from ._sources import get_include, get_sources
+from ._transport.batcher import Batch, Batcher
+from ._transport.channel import Channel
+from ._transport.client import Client, Pending
+from ._transport.ring import Consumer, Producer, Ring
+
+# Pickles hold module names, and these are the ones in pickles from release 0.1.0.
+for _name in "handle", "ring", "channel", "client", "batcher":
+    _sys.modules[f"shm_ring._{_name}"] = _sys.modules[f"shm_ring._transport.{_name}"]
+_sys.modules["shm_ring._tree"] = _sys.modules["shm_ring._records.tree"]
 
 if _TYPE_CHECKING:
-    from .serving._serve import serve
-    from .serving._server import Server
+    from .serving.owner._serve import serve
+    from .serving.owner._server import Server
 else:
 
     def __getattr__(name: str) -> object:
         if name == "serve":
-            from .serving._serve import serve
+            from .serving.owner._serve import serve
 
             return serve
         if name == "Server":
-            from .serving._server import Server
+            from .serving.owner._server import Server
 
             return Server
         raise AttributeError(f"module 'shm_ring' has no attribute {name!r}")

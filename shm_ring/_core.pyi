@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self, TypeAlias, final
+from typing import Any, NamedTuple, Self, TypeAlias, final
 
 import numpy as np
 
@@ -32,7 +32,52 @@ LAYOUT_VERSION: int
 NAME_PREFIX: str
 
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-_Seat: TypeAlias = tuple[int, int, int, int]  # state, times taken, holders lost, last pid
+
+class Info(NamedTuple):
+    id: int
+    creator_pid: int
+    kind: int
+    lanes: int
+    readers: int
+    rows: int
+    capacity: int
+    lane_units: int  # the most that `written - read` can be
+    lane_bytes: int
+    store_bytes: int
+    total_bytes: int
+    text: bytes
+
+class Field(NamedTuple):
+    name: bytes
+    kind: str
+    item_bytes: int
+    shape: tuple[int, ...]
+    offset: int
+
+class Record(NamedTuple):
+    fields: list[Field]
+    size: int
+
+class Seat(NamedTuple):
+    state: int
+    taken: int
+    lost: int
+    pid: int
+
+class Lane(NamedTuple):
+    seat: Seat
+    written: int
+    read: int
+
+class Counters(NamedTuple):
+    totals: list[int]
+    sizes: list[int]
+
+class Status(NamedTuple):
+    finished: bool
+    lanes_used: int
+    posted: int  # the newest version of the weights
+    version: int  # the one that every batcher runs
 
 def create(
     name: str,
@@ -41,7 +86,7 @@ def create(
     readers: int,
     rows: int,
     capacity: int,
-    annex_bytes: int,
+    store_bytes: int,
     counts: tuple[int, ...],
     fields: list[tuple[str, str, int, tuple[int, ...]]],
     text: bytes,
@@ -59,32 +104,26 @@ def set_sleep_bound(seconds: float, /) -> float:
 
 @final
 class Segment:
-    def describe(self) -> tuple[int, int, int, int, int, int, int, int, int, int, int, bytes]: ...
-    def fields(
-        self, side: int, /
-    ) -> tuple[list[tuple[bytes, str, int, tuple[int, ...], int]], int]:
-        """Return each field's name, kind, item size, shape and offset; and the record's size."""
+    def describe(self) -> Info: ...
+    def fields(self, side: int, /) -> Record: ...
+    def lane(self, index: int, /) -> Lane:
+        """Probe a writer's seat, and return it with its cursors."""
 
-    def lane(self, index: int, /) -> tuple[_Seat, int, int]:
-        """Probe a writer's seat, and return it with the cursors `written` and `read`."""
-
-    def reader(self, index: int, /) -> _Seat: ...
-    def counters(self, reader: int, /) -> tuple[list[int], list[int]]: ...
-    def status(self) -> tuple[bool, int, int, int]:
-        """Return finished, lanes used, the version posted, and the one live on every batcher."""
-
+    def reader(self, index: int, /) -> Seat: ...
+    def counters(self, reader: int, /) -> Counters: ...
+    def status(self) -> Status: ...
     def creator_lives(self) -> bool: ...
     def check_batchers(self) -> None:
         """Raise Closed or PeerDied unless the channel and all of its batchers go on."""
 
     def finish(self) -> None: ...
-    def disown(self) -> None: ...
-    def bury(self) -> None:
+    def unlink(self) -> None: ...
+    def unlink_if_orphaned(self) -> None:
         """Unlink the segment if its creator is dead."""
 
-    def annex(self, offset: int, size: int, allocate: bool, /) -> _Array: ...
+    def weight_store(self, offset: int, size: int, allocate: bool, /) -> _Array: ...
     def post(self) -> int:
-        """Tell the batchers that the annex holds new weights, and return their version."""
+        """Tell the batchers that the weight store holds new weights, and return their version."""
 
     def try_lock(self, byte: int, /) -> object | None:
         """Return an object that holds the lock until it is dropped, or None."""
@@ -172,13 +211,13 @@ class Client(Endpoint):
         """Say whether this request is the one in flight."""
 
     def _unclaim(self, serial: int, /) -> None: ...
-    def _errand(self, operation: int, value: Any, timeout: float | None, /) -> Any: ...
+    def _control(self, operation: int, value: Any, timeout: float | None, /) -> Any: ...
     def _reset(self, mask: bytes | None, /) -> None: ...
 
 class Batcher(Endpoint):
     def _bind(self, stage: int, inputs: Any, positions: _Array, flags: _Array, /) -> None: ...
     def _gather(self, stage: int, timeout: float | None, /) -> tuple[int, bool]:
-        """Return the rows gathered, if any, and whether an errand or an update is waiting."""
+        """Return the rows gathered, and whether a control request or an update is waiting."""
 
     def _next(self) -> tuple[int, int, Any] | None:
         """Fail stage 0's open batch, and wait for another. Return its serial, rows and inputs.
@@ -190,8 +229,8 @@ class Batcher(Endpoint):
         """With a serial, answer no batch but that one. The same goes for `_fail`."""
 
     def _fail(self, stage: int, text: bytes, serial: int = 0, /) -> None: ...
-    def _next_errand(self) -> tuple[int, bytes, Any] | None:
+    def _next_control(self) -> tuple[int, bytes, Any] | None:
         """Return its first position, its rows' flags, and its params or None to ask for state."""
 
-    def _settle(self, state: Any, /) -> None: ...
+    def _answer_control(self, state: Any, /) -> None: ...
     def _adopt(self, version: int, /) -> None: ...

@@ -16,5 +16,9 @@ def get_include() -> str:
 
 def get_sources() -> list[str]:
     """Return the C files to compile into a program that includes `shm_ring.h`."""
-    root = _root()
-    return sorted(os.path.join(root, name) for name in os.listdir(root) if name.endswith(".c"))
+    return sorted(
+        os.path.join(folder, name)
+        for folder, _, names in os.walk(_root())
+        for name in names
+        if name.endswith(".c") and os.path.basename(folder) != "python"
+    )

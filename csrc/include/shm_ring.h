@@ -11,8 +11,8 @@
  *
  * A record is laid out as one flat C struct of the example's fields, in the example's order.
  * Timeouts are seconds, and a signal does not end a wait. Each function that returns int returns
- * SHM_RING_OK or a status below, and then shm_ring_error() has the cause. An endpoint belongs to the
- * process that opened it, and to one thread at a time. Compile the files that
+ * SHM_RING_OK or a status below, and then shm_ring_error() has the cause. An endpoint belongs to
+ * the process that opened it, and to one thread at a time. Compile the files that
  * shm_ring.get_sources() lists into your program, as C11. */
 #ifndef SHM_RING_H
 #define SHM_RING_H

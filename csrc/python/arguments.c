@@ -41,8 +41,10 @@ int parse_arguments(const struct signature *signature, PyObject *const *args, Py
                     PyObject *names, PyObject **values)
 {
     if (given > signature->positional) {
-        PyErr_Format(PyExc_TypeError, "%s() got too many positional arguments: options such as "
-                     "timeout= are keyword-only", signature->function);
+        PyErr_Format(PyExc_TypeError,
+                     "%s() got too many positional arguments: options such as "
+                     "timeout= are keyword-only",
+                     signature->function);
         return -1;
     }
     for (Py_ssize_t i = 0; i < given; i++)
@@ -90,5 +92,17 @@ int parse_seconds(PyObject *value, struct timeout *timeout)
     PyObject *type = PyErr_Occurred() ? PyExc_TypeError : PyExc_ValueError;
     PyErr_Clear();
     PyErr_Format(type, "timeout must be None, or 0 or more seconds, got %.80R", value);
+    return -1;
+}
+
+int parse_index(PyObject *value, uint32_t count, uint32_t *index)
+{
+    Py_ssize_t parsed;
+    if (parse_size(value, "index", 0, &parsed))
+        return -1;
+    *index = (uint32_t)parsed;
+    if (parsed < count)
+        return 0;
+    PyErr_SetString(PyExc_IndexError, "the index is out of range");
     return -1;
 }

@@ -2,7 +2,7 @@
  *
  * A stage is one set of buffers with the batch that is in it. Two stages let a batch be gathered
  * while another runs. */
-#include "../batcher.h"
+#include "../channel/batcher.h"
 #include "endpoint.h"
 
 enum { STAGES = 2 };
@@ -16,8 +16,9 @@ struct stage {
 typedef struct {
     Endpoint endpoint;
     struct stage stages[STAGES];
-    unsigned stage_forks;      /* the process that bound the stages */
-    unsigned long long serial; /* numbers what _next() gives, so that a Batch answers only its own */
+    unsigned stage_forks; /* the process that bound the stages */
+    unsigned long long
+        serial; /* numbers what _next() gives, so that a Batch answers only its own */
 } Batcher;
 
 static int take_seat(const struct sr_segment *segment, const long long *settings,
@@ -28,7 +29,10 @@ static int take_seat(const struct sr_segment *segment, const long long *settings
 
 static const struct role ROLE = {"batcher", ERROR_TIMEOUT, take_seat};
 
-static struct sr_batcher *core_of(Batcher *self) { return (struct sr_batcher *)self->endpoint.core; }
+static struct sr_batcher *core_of(Batcher *self)
+{
+    return (struct sr_batcher *)self->endpoint.core;
+}
 
 static void clear_stage(struct stage *stage)
 {
@@ -72,7 +76,8 @@ static PyObject *bind(Batcher *self, PyObject *args)
     unsigned index;
     PyObject *inputs, *positions, *flags;
     if (!PyArg_ParseTuple(args, "IOO!O!", &index, &inputs, &PyArray_Type, &positions, &PyArray_Type,
-                          &flags) || enter(self))
+                          &flags) ||
+        enter(self))
         return NULL;
     struct stage *stage = &self->stages[index % STAGES];
     Codec *codec = self->endpoint.codecs[SR_REQUEST];
@@ -131,7 +136,8 @@ static PyObject *gather(Batcher *self, PyObject *args)
                                      core_of(self)->needed ? Py_True : Py_False));
 }
 
-/* All of one turn of `for batch in batcher`, so that no thread or signal can come between its steps. */
+/* All of one turn of `for batch in batcher`, so that no thread or signal can come between its
+ * steps. */
 static PyObject *next(Batcher *self, PyObject *Py_UNUSED(ignored))
 {
     static const char PASSED_OVER[] =
@@ -175,9 +181,9 @@ static PyObject *scatter(Batcher *self, PyObject *args)
     if (codec_encode(codec, replies, true, columns) || endpoint_check(&self->endpoint))
         return leave(self, NULL);
     if ((uint64_t)columns->rows != batch->members.rows)
-        return leave(self, PyErr_Format(errors[ERROR_SPEC], "expected %llu rows of replies, got %zd",
-                                        (unsigned long long)batch->members.rows,
-                                        (Py_ssize_t)columns->rows));
+        return leave(
+            self, PyErr_Format(errors[ERROR_SPEC], "expected %llu rows of replies, got %zd",
+                               (unsigned long long)batch->members.rows, (Py_ssize_t)columns->rows));
     COPYING(batch->members.rows * codec->record->size,
             sr_batcher_scatter(b, batch, columns->data, copy_time));
     return leave(self, Py_NewRef(Py_None));
@@ -198,34 +204,35 @@ static PyObject *fail(Batcher *self, PyObject *args)
     return leave(self, Py_NewRef(Py_None));
 }
 
-static PyObject *next_errand(Batcher *self, PyObject *Py_UNUSED(ignored))
+static PyObject *next_control(Batcher *self, PyObject *Py_UNUSED(ignored))
 {
     if (enter(self))
         return NULL;
     struct sr_batcher *b = core_of(self);
-    struct sr_caller *caller = b->errands.first;
+    struct sr_caller *caller = b->controls.first;
     struct columns *columns = &self->endpoint.columns;
     Codec *codec = self->endpoint.codecs[SR_PARAMS];
     if (!caller)
         return leave(self, Py_NewRef(Py_None));
     bool with_params = caller->operation == SR_SET_PARAMS;
-    PyObject *params = with_params ? codec_allocate(codec, caller->rows, columns) : Py_NewRef(Py_None);
+    PyObject *params =
+        with_params ? codec_allocate(codec, caller->rows, columns) : Py_NewRef(Py_None);
     if (params && with_params)
         sr_record_unpack(codec->record, caller->lane + b->geometry->request_at, columns->data, 0,
                          caller->rows);
-    return leave(self, Py_BuildValue("Ly#N", (long long)sr_batcher_position(b, caller), caller->lane,
-                                     (Py_ssize_t)caller->rows, params));
+    return leave(self, Py_BuildValue("Ly#N", (long long)sr_batcher_position(b, caller),
+                                     caller->lane, (Py_ssize_t)caller->rows, params));
 }
 
-static PyObject *settle(Batcher *self, PyObject *state)
+static PyObject *answer_control(Batcher *self, PyObject *state)
 {
     if (enter(self))
         return NULL;
     struct sr_batcher *b = core_of(self);
     struct columns *columns = &self->endpoint.columns;
-    const struct sr_caller *caller = b->errands.first;
+    const struct sr_caller *caller = b->controls.first;
     if (!caller)
-        return misuse(self, "no errand is waiting");
+        return misuse(self, "no control request is waiting");
     if (caller->operation == SR_GET_STATE) {
         if (codec_encode(self->endpoint.codecs[SR_STATE], state, true, columns) ||
             endpoint_check(&self->endpoint))
@@ -233,7 +240,7 @@ static PyObject *settle(Batcher *self, PyObject *state)
         if (columns->rows != caller->rows)
             return misuse(self, "the state has the wrong number of rows");
     }
-    sr_batcher_settle(b, columns->data);
+    sr_batcher_answer_control(b, columns->data);
     return leave(self, Py_NewRef(Py_None));
 }
 
@@ -265,8 +272,8 @@ static PyMethodDef methods[] = {
     {"_next", METHOD(next), METH_NOARGS, NULL},
     {"_scatter", METHOD(scatter), METH_VARARGS, NULL},
     {"_fail", METHOD(fail), METH_VARARGS, NULL},
-    {"_next_errand", METHOD(next_errand), METH_NOARGS, NULL},
-    {"_settle", METHOD(settle), METH_O, NULL},
+    {"_next_control", METHOD(next_control), METH_NOARGS, NULL},
+    {"_answer_control", METHOD(answer_control), METH_O, NULL},
     {"_adopt", METHOD(adopt), METH_VARARGS, NULL},
     {"_seat", METHOD(seat), METH_NOARGS, NULL},
     {0},

@@ -1,4 +1,5 @@
-/* What the files of the CPython binding share. It uses the limited API of 3.11 and NumPy's C API. */
+/* What the files of the CPython binding share. It uses the limited API of 3.11 and NumPy's C API.
+ */
 #ifndef SR_BINDING_H
 #define SR_BINDING_H
 
@@ -16,7 +17,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include "../endpoint.h"
+#include "../sync/endpoint.h"
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
@@ -59,12 +60,24 @@ PyObject *segment_view(Segment *segment, PyArray_Descr *dtype, int dimensions, n
                        const char *data, bool writable);
 PyObject *segment_bytes(Segment *segment, const char *data, uint64_t size, bool writable);
 
+/* Makes the named tuples of report.c. */
+bool add_report_types(PyObject *module);
+
 /* The end of every tp_dealloc. */
 void free_object(PyObject *self);
 
 /* Arguments. `values` holds the defaults, and then borrowed references. */
-enum keyword { KEY_RECORD, KEY_RECORDS, KEY_REQUEST, KEY_COUNT, KEY_NBYTES, KEY_TIMEOUT, KEY_OUT,
-               KEY_LATEST, KEYWORDS };
+enum keyword {
+    KEY_RECORD,
+    KEY_RECORDS,
+    KEY_REQUEST,
+    KEY_COUNT,
+    KEY_NBYTES,
+    KEY_TIMEOUT,
+    KEY_OUT,
+    KEY_LATEST,
+    KEYWORDS
+};
 struct signature {
     const char *function;
     int required, positional, count;
@@ -76,6 +89,7 @@ int parse_keyword(const struct signature *signature, PyObject *name, PyObject *v
 int parse_arguments(const struct signature *signature, PyObject *const *args, Py_ssize_t given,
                     PyObject *names, PyObject **values);
 int parse_size(PyObject *value, const char *name, Py_ssize_t least, Py_ssize_t *size);
+int parse_index(PyObject *value, uint32_t count, uint32_t *index);
 
 /* A memoryview of plain data, or NULL with no exception set. */
 PyObject *plain_view(PyObject *value);
@@ -96,12 +110,12 @@ static inline int parse_timeout(PyObject *value, struct timeout *timeout)
 enum { LONG_COPY_BYTES = 256 << 10 };
 
 /* Runs `statement`, without the GIL if it copies enough to be worth what retaking that can cost. */
-#define COPYING(bytes, statement)                                                                    \
-    do {                                                                                             \
-        PyThreadState *saved_thread = (bytes) >= LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;           \
-        statement;                                                                                   \
-        if (saved_thread)                                                                            \
-            PyEval_RestoreThread(saved_thread);                                                      \
+#define COPYING(bytes, statement)                                                                  \
+    do {                                                                                           \
+        PyThreadState *saved_thread = (bytes) >= LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;     \
+        statement;                                                                                 \
+        if (saved_thread)                                                                          \
+            PyEval_RestoreThread(saved_thread);                                                    \
     } while (0)
 
 #endif

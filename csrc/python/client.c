@@ -1,5 +1,5 @@
 /* _core.Client: the call, and its two halves for Pending. */
-#include "../client.h"
+#include "../channel/client.h"
 #include "endpoint.h"
 
 typedef struct {
@@ -43,7 +43,8 @@ static int encode(Endpoint *self, Codec *codec, PyObject *value, uint32_t *rows)
     return 0;
 }
 
-static int send(Client *client, enum sr_operation operation, PyObject *value, struct timeout *timeout)
+static int send(Client *client, enum sr_operation operation, PyObject *value,
+                struct timeout *timeout)
 {
     Endpoint *self = &client->endpoint;
     struct sr_client *c = core_of(self);
@@ -53,8 +54,9 @@ static int send(Client *client, enum sr_operation operation, PyObject *value, st
                                               "result() first, or use a second client to overlap");
         return -1;
     }
-    Codec *codec = operation == SR_GET_STATE ? NULL
-                                             : self->codecs[operation == SR_CALL ? SR_REQUEST : SR_PARAMS];
+    Codec *codec = operation == SR_GET_STATE
+                       ? NULL
+                       : self->codecs[operation == SR_CALL ? SR_REQUEST : SR_PARAMS];
     if ((codec && encode(self, codec, value, &rows)) ||
         endpoint_status(self, sr_client_prepare(c, operation)) || await_reply(self, timeout))
         return -1;
@@ -118,13 +120,14 @@ static PyObject *call(Client *client, PyObject *args, PyObject *keywords)
     return round_trip(client, SR_CALL, values[0], values[1]);
 }
 
-static PyObject *errand(Client *client, PyObject *args)
+static PyObject *control(Client *client, PyObject *args)
 {
     int operation;
     PyObject *value, *seconds;
     if (!PyArg_ParseTuple(args, "iOO", &operation, &value, &seconds))
         return NULL;
-    return round_trip(client, operation == SR_SET_PARAMS ? SR_SET_PARAMS : SR_GET_STATE, value, seconds);
+    return round_trip(client, operation == SR_SET_PARAMS ? SR_SET_PARAMS : SR_GET_STATE, value,
+                      seconds);
 }
 
 static PyObject *submit(Client *client, PyObject *args)
@@ -165,7 +168,8 @@ static PyObject *result(Client *client, PyObject *args)
     if (is_in_flight(client, serial))
         reply = receive(self, &timeout);
     else
-        PyErr_SetString(errors[ERROR_MISUSE], "this request was given up on: its client has moved on");
+        PyErr_SetString(errors[ERROR_MISUSE],
+                        "this request was given up on: its client has moved on");
     endpoint_exit(self);
     return reply;
 }
@@ -202,10 +206,14 @@ static PyObject *seat(Endpoint *self, PyObject *Py_UNUSED(ignored))
 }
 
 static PyMethodDef methods[] = {
-    {"_errand", METHOD(errand), METH_VARARGS, NULL}, {"_submit", METHOD(submit), METH_VARARGS, NULL},
-    {"_result", METHOD(result), METH_VARARGS, NULL}, {"_unclaim", METHOD(unclaim), METH_O, NULL},
-    {"_reset", METHOD(reset), METH_VARARGS, NULL},   {"_seat", METHOD(seat), METH_NOARGS, NULL},
-    {"_awaits", METHOD(awaits), METH_O, NULL},       {0},
+    {"_control", METHOD(control), METH_VARARGS, NULL},
+    {"_submit", METHOD(submit), METH_VARARGS, NULL},
+    {"_result", METHOD(result), METH_VARARGS, NULL},
+    {"_unclaim", METHOD(unclaim), METH_O, NULL},
+    {"_reset", METHOD(reset), METH_VARARGS, NULL},
+    {"_seat", METHOD(seat), METH_NOARGS, NULL},
+    {"_awaits", METHOD(awaits), METH_O, NULL},
+    {0},
 };
 
 static PyGetSetDef properties[] = {

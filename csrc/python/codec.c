@@ -85,7 +85,8 @@ static int read_plan(Codec *self, PyObject *plan)
     while (open && self->node_count < count) {
         PyObject *item = PyList_GetItem(plan, self->node_count);
         struct node *node = &self->nodes[self->node_count++];
-        if (PyArray_DescrCheck(item) ? read_field(self, node, item, fields++) : read_branch(node, item))
+        if (PyArray_DescrCheck(item) ? read_field(self, node, item, fields++)
+                                     : read_branch(node, item))
             return -1;
         open += node->children - 1;
     }

@@ -1,11 +1,11 @@
 /* _core.Codec: takes nested Python values apart into columns, and builds them from records.
  *
- * It handles values that already fit. Everything else goes to Spec.conform in Python, which converts
- * it or says what is wrong with it. */
+ * It handles values that already fit. Everything else goes to Spec.conform in Python, which
+ * converts it or says what is wrong with it. */
 #ifndef SR_CODEC_H
 #define SR_CODEC_H
 
-#include "../record.h"
+#include "../segment/record.h"
 #include "binding.h"
 
 /* As a count of rows: one record, with no leading axis. */

@@ -1,5 +1,5 @@
 /* _core.Consumer: get, get_many, borrow and iteration. */
-#include "../consumer.h"
+#include "../ring/consumer.h"
 #include "endpoint.h"
 
 static int take_seat(const struct sr_segment *segment, const long long *settings,
@@ -21,7 +21,7 @@ static int wait_once(struct sr_endpoint *core, uint64_t Py_UNUSED(amount), int64
 }
 
 static HOT int await_message(Endpoint *self, bool latest, struct timeout *timeout,
-                         struct sr_message *message)
+                             struct sr_message *message)
 {
     struct sr_consumer *c = core_of(self);
     if (!sr_consumer_begin(c) && endpoint_wait(self, wait_once, 0, timeout))
@@ -71,8 +71,8 @@ static PyObject *fill_bytes(PyObject *view, const struct sr_message *message)
     if (fits)
         COPYING(message->size, memcpy(buffer.buf, message->data, message->size));
     else
-        PyErr_Format(errors[ERROR_SPEC], "out= has %zd bytes, and the next message %llu", buffer.len,
-                     (unsigned long long)message->size);
+        PyErr_Format(errors[ERROR_SPEC], "out= has %zd bytes, and the next message %llu",
+                     buffer.len, (unsigned long long)message->size);
     PyBuffer_Release(&buffer);
     return fits ? PySequence_GetSlice(view, 0, (Py_ssize_t)message->size) : NULL;
 }
@@ -80,7 +80,8 @@ static PyObject *fill_bytes(PyObject *view, const struct sr_message *message)
 static PyObject *fill_record(Endpoint *self, PyObject *out, const struct sr_message *message)
 {
     Codec *codec = self->codecs[SR_REQUEST];
-    COPYING(message->size, sr_record_unpack(codec->record, message->data, self->columns.data, 0, 1));
+    COPYING(message->size,
+            sr_record_unpack(codec->record, message->data, self->columns.data, 0, 1));
     for (uint32_t i = 0; i < codec->record->count; i++)
         if (!self->columns.data[i])
             return codec_refill(codec, out, message->data);
@@ -88,7 +89,7 @@ static PyObject *fill_record(Endpoint *self, PyObject *out, const struct sr_mess
 }
 
 /* Checks out= before any wait. The endpoint's columns hold what it points at. */
-static int aim(Endpoint *self, PyObject *out, bool batched)
+static int bind_out(Endpoint *self, PyObject *out, bool batched)
 {
     if (self->codecs[SR_REQUEST])
         return codec_target(self->codecs[SR_REQUEST], out, batched, &self->columns) ||
@@ -108,8 +109,10 @@ static PyObject *flat_view(PyObject *out)
     }
     Py_XDECREF(view);
     return flat ? flat
-                : PyErr_Format(PyExc_TypeError, "out= must be a writable, contiguous buffer, and this %R "
-                               "is not", (PyObject *)Py_TYPE(out));
+                : PyErr_Format(PyExc_TypeError,
+                               "out= must be a writable, contiguous buffer, and this %R "
+                               "is not",
+                               (PyObject *)Py_TYPE(out));
 }
 
 /* `view` is the out= of a bytes ring, and `out` that of a ring of records. */
@@ -133,12 +136,13 @@ static HOT PyObject *receive(Endpoint *self, PyObject *out, bool latest, struct 
 {
     PyObject *view = NULL;
     struct sr_message message;
-    if (out && (self->codecs[SR_REQUEST] || self->pickler ? aim(self, out, false)
+    if (out && (self->codecs[SR_REQUEST] || self->pickler ? bind_out(self, out, false)
                                                           : !(view = flat_view(out))))
         return NULL;
-    PyObject *result = (view && endpoint_check(self)) || await_message(self, latest, timeout, &message)
-                           ? NULL
-                           : take(self, &message, out, view);
+    PyObject *result =
+        (view && endpoint_check(self)) || await_message(self, latest, timeout, &message)
+            ? NULL
+            : take(self, &message, out, view);
     Py_XDECREF(view);
     return result;
 }
@@ -180,7 +184,8 @@ static PyObject *next(Endpoint *self)
     return result;
 }
 
-static void drain_records(struct sr_consumer *c, char *const *columns, uint64_t wanted, uint64_t *got)
+static void drain_records(struct sr_consumer *c, char *const *columns, uint64_t wanted,
+                          uint64_t *got)
 {
     struct sr_message message;
     while (*got < wanted && sr_consumer_has_message(c) && !sr_consumer_head(c, &message)) {
@@ -218,7 +223,8 @@ static PyObject *receive_messages(Endpoint *self, uint64_t most)
     struct sr_message message;
     PyObject *list = PyList_New(0);
     uint64_t got = 0;
-    for (; list && got < most && sr_consumer_has_message(c) && !sr_consumer_head(c, &message); got++) {
+    for (; list && got < most && sr_consumer_has_message(c) && !sr_consumer_head(c, &message);
+         got++) {
         PyObject *item = self->pickler ? unpickle(self, &message) : copy_bytes(&message);
         bool failed = !item || PyList_Append(list, item);
         bool ordinary = failed && PyErr_ExceptionMatches(PyExc_Exception);
@@ -242,7 +248,8 @@ static PyObject *receive_messages(Endpoint *self, uint64_t most)
 
 static PyObject *get_many(Endpoint *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    static const struct signature SIGNATURE = {"get_many", 1, 1, 3, {KEY_COUNT, KEY_TIMEOUT, KEY_OUT}};
+    static const struct signature SIGNATURE = {
+        "get_many", 1, 1, 3, {KEY_COUNT, KEY_TIMEOUT, KEY_OUT}};
     PyObject *values[] = {NULL, Py_None, Py_None}, *result = NULL;
     struct timeout timeout;
     struct sr_message first;
@@ -252,7 +259,7 @@ static PyObject *get_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
         endpoint_enter(self, &ROLE))
         return NULL;
     bool into_out = values[2] != Py_None;
-    int failed = into_out && aim(self, values[2], true);
+    int failed = into_out && bind_out(self, values[2], true);
     if (!failed && into_out && self->columns.rows < most) {
         failed = -1;
         PyErr_Format(errors[ERROR_SPEC], "out= has %zd rows, and count is %zd",
@@ -275,12 +282,13 @@ static PyObject *lend(Loan *loan)
     if (await_message(self, loan->latest, &loan->timeout, &message))
         return NULL;
     loan->units = message.units;
-    return self->codecs[SR_REQUEST] ? codec_lend(self->codecs[SR_REQUEST], message.data, false)
-                                    : segment_bytes(self->segment, message.data, message.size, false);
+    return self->codecs[SR_REQUEST]
+               ? codec_lend(self->codecs[SR_REQUEST], message.data, false)
+               : segment_bytes(self->segment, message.data, message.size, false);
 }
 
 /* The message was handed over, so it is consumed however the block ends, as with get(). */
-static int settle(Loan *loan, bool Py_UNUSED(clean))
+static int end_loan(Loan *loan, bool Py_UNUSED(clean))
 {
     sr_consumer_advance(core_of(loan->endpoint), loan->units);
     sr_consumer_release(core_of(loan->endpoint));
@@ -290,7 +298,7 @@ static int settle(Loan *loan, bool Py_UNUSED(clean))
 static PyObject *borrow(Endpoint *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static const struct signature SIGNATURE = {"borrow", 0, 0, 2, {KEY_TIMEOUT, KEY_LATEST}};
-    static const struct loan_terms TERMS = {&ROLE, lend, settle};
+    static const struct loan_terms TERMS = {&ROLE, lend, end_loan};
     PyObject *values[] = {Py_None, Py_False};
     int latest;
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
@@ -309,7 +317,8 @@ static PyObject *seat(Endpoint *self, PyObject *Py_UNUSED(ignored))
 
 static PyMethodDef methods[] = {
     {"get", METHOD(get), FAST_KEYWORDS,
-     "get($self, *, timeout=None, out=None, latest=False)\n--\n\nReturn a copy of the next record."},
+     "get($self, *, timeout=None, out=None, latest=False)\n--\n\nReturn a copy of the next "
+     "record."},
     {"get_many", METHOD(get_many), FAST_KEYWORDS,
      "get_many($self, count, *, timeout=None, out=None)\n--\n\n"
      "Wait for one record, then take up to count."},

@@ -94,8 +94,8 @@ static PyObject *make_head(struct build *build, uint32_t field)
 
 PyObject *codec_head(Codec *codec, npy_intp rows, const struct columns *columns)
 {
-    return put_together(
-        (struct build){codec, .make = make_head, .columns = (struct columns *)columns, .rows = rows});
+    return put_together((struct build){codec, .make = make_head,
+                                       .columns = (struct columns *)columns, .rows = rows});
 }
 
 static PyObject *make_view(struct build *build, uint32_t field)

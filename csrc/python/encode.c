@@ -59,19 +59,19 @@ static enum fit take_array(struct walk *walk, uint32_t field, PyArrayObject *arr
     if (!has_shape(walk, type, array))
         return MISFIT;
     if (has_dtype(type, array))
-        return hold(walk->columns, field, PyArray_IS_C_CONTIGUOUS(array)
-                                              ? Py_NewRef((PyObject *)array)
-                                              : PyArray_NewCopy(array, NPY_CORDER));
+        return hold(walk->columns, field,
+                    PyArray_IS_C_CONTIGUOUS(array) ? Py_NewRef((PyObject *)array)
+                                                   : PyArray_NewCopy(array, NPY_CORDER));
     if (type->dtype->type_num == NPY_FLOAT && PyArray_TYPE(array) == NPY_DOUBLE &&
         PyArray_ISCARRAY_RO(array))
         return hold(walk->columns, field, narrow(array));
     return MISFIT;
 }
 
-#define STORE(ctype, value)                                                                          \
-    do {                                                                                             \
-        ctype converted = (ctype)(value);                                                            \
-        memcpy(scalar, &converted, sizeof converted);                                                \
+#define STORE(ctype, value)                                                                        \
+    do {                                                                                           \
+        ctype converted = (ctype)(value);                                                          \
+        memcpy(scalar, &converted, sizeof converted);                                              \
     } while (0)
 
 static bool store_integer(PyObject *value, const struct sr_field *field, char *scalar)
@@ -123,8 +123,8 @@ static enum fit take_target(struct walk *walk, uint32_t field, PyObject *value)
         walk->columns->data[field] = NULL;
         return !type->dimensions && !walk->batched && is_scalar(value) ? FITS : MISFIT;
     }
-    if (!has_shape(walk, type, array) || !has_dtype(type, array) || !PyArray_IS_C_CONTIGUOUS(array) ||
-        !PyArray_ISWRITEABLE(array))
+    if (!has_shape(walk, type, array) || !has_dtype(type, array) ||
+        !PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISWRITEABLE(array))
         return MISFIT;
     return hold(walk->columns, field, Py_NewRef(value));
 }
@@ -146,8 +146,9 @@ static enum fit visit(struct walk *walk, PyObject *value)
         return MISFIT;
     enum fit fit = FITS;
     for (Py_ssize_t i = 0; i < node->children && fit == FITS; i++) {
-        PyObject *child = node->keys ? PyDict_GetItemWithError(value, PyTuple_GetItem(node->keys, i))
-                                     : PyTuple_GetItem(value, i);
+        PyObject *child = node->keys
+                              ? PyDict_GetItemWithError(value, PyTuple_GetItem(node->keys, i))
+                              : PyTuple_GetItem(value, i);
         if (!child)
             return PyErr_Occurred() ? FAILED : MISFIT;
         Py_INCREF(child);

@@ -25,8 +25,9 @@ static void forget_parent(Endpoint *self)
 
 int endpoint_raise_closed(Endpoint *self)
 {
-    PyErr_Format(errors[ERROR_CLOSED], self->closed ? "this %s is closed"
-                                                    : "this call on a %s began in the parent process",
+    PyErr_Format(errors[ERROR_CLOSED],
+                 self->closed ? "this %s is closed"
+                              : "this call on a %s began in the parent process",
                  self->role->name);
     return -1;
 }
@@ -37,8 +38,8 @@ static int adopt_codecs(Endpoint *self, PyObject *codecs)
     for (int side = 0; side < SR_SIDES; side++) {
         const struct sr_record *record = &self->segment->core->geometry.records[side];
         PyObject *codec = record->count ? PyTuple_GetItem(codecs, side) : NULL;
-        if (record->count && (!codec || !Py_IS_TYPE(codec, codec_type) ||
-                              ((Codec *)codec)->record != record)) {
+        if (record->count &&
+            (!codec || !Py_IS_TYPE(codec, codec_type) || ((Codec *)codec)->record != record)) {
             PyErr_SetString(PyExc_TypeError, "_open() must give the segment's own codecs");
             return -1;
         }
@@ -54,9 +55,9 @@ static int take_seat(Endpoint *self)
     PyObject *segment, *codecs, *pickler;
     long long settings[3] = {0};
     PyObject *opened = PyObject_CallMethod((PyObject *)self, "_open", NULL);
-    int failed = !opened || !PyArg_ParseTuple(opened, "O!O!O|LLL", segment_type, &segment,
-                                              &PyTuple_Type, &codecs, &pickler, &settings[0],
-                                              &settings[1], &settings[2]);
+    int failed =
+        !opened || !PyArg_ParseTuple(opened, "O!O!O|LLL", segment_type, &segment, &PyTuple_Type,
+                                     &codecs, &pickler, &settings[0], &settings[1], &settings[2]);
     if (!failed) {
         self->segment = (Segment *)Py_NewRef(segment);
         self->pickler = pickler == Py_None ? NULL : Py_NewRef(pickler);
@@ -81,12 +82,13 @@ int endpoint_enter_slowly(Endpoint *self, const struct role *role)
     if (self->closed)
         return endpoint_raise_closed(self);
     if (self->activity != IDLE) {
-        PyErr_Format(errors[ERROR_MISUSE],
-                     self->activity == LENDING
-                         ? "this %s has lent a slot: leave the reserve() or borrow() block first"
-                         : "another thread, or a call that a signal interrupted, is inside this %s: "
-                           "give each thread its own",
-                     role->name);
+        PyErr_Format(
+            errors[ERROR_MISUSE],
+            self->activity == LENDING
+                ? "this %s has lent a slot: leave the reserve() or borrow() block first"
+                : "another thread, or a call that a signal interrupted, is inside this %s: "
+                  "give each thread its own",
+            role->name);
         return -1;
     }
     self->activity = CALLING;

@@ -5,7 +5,7 @@
  *     ...
  *     endpoint_exit(self);
  *
- * The GIL protects all the flags here, and every commit is made while holding it. */
+ * The GIL protects all the flags here. A long copy drops it, and the commit that ends a scatter. */
 #ifndef SR_PYTHON_ENDPOINT_H
 #define SR_PYTHON_ENDPOINT_H
 
@@ -25,7 +25,8 @@ struct Endpoint {
     PyObject_HEAD
     struct sr_endpoint *core; /* NULL while it has no seat */
     const struct role *role;
-    unsigned forks; /* sr_os_forks when it was last entered; no other process may use what follows */
+    unsigned
+        forks; /* sr_os_forks when it was last entered; no other process may use what follows */
     enum { IDLE, CALLING, LENDING } activity;
     bool closed;
     Segment *segment;
@@ -89,8 +90,8 @@ typedef struct Loan Loan;
 
 struct loan_terms {
     const struct role *role;
-    PyObject *(*lend)(Loan *loan);  /* waits, and returns the views */
-    int (*settle)(Loan *loan, bool clean); /* `clean` unless the block raised */
+    PyObject *(*lend)(Loan *loan);           /* waits, and returns the views */
+    int (*end_loan)(Loan *loan, bool clean); /* `clean` unless the block raised */
 };
 
 struct Loan {

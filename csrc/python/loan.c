@@ -39,7 +39,7 @@ static int end(Loan *self, bool clean)
     if (endpoint->loan != (PyObject *)self || endpoint->forks != sr_os_forks)
         return 0;
     endpoint->loan = NULL;
-    int result = self->terms->settle(self, clean && !self->cancelled);
+    int result = self->terms->end_loan(self, clean && !self->cancelled);
     endpoint_exit(endpoint);
     return result;
 }

@@ -32,12 +32,13 @@ void free_object(PyObject *self)
 
 static int import_errors(void)
 {
-    static const char *const NAMES[ERRORS] = {"Empty",     "Full",        "Timeout",   "Closed",
-                                              "PeerDied",  "RemoteError", "SpecError", "NoSeat",
+    static const char *const NAMES[ERRORS] = {"Empty",        "Full",        "Timeout",   "Closed",
+                                              "PeerDied",     "RemoteError", "SpecError", "NoSeat",
                                               "SegmentError", "Misuse"};
     PyObject *module = PyImport_ImportModule("shm_ring._errors");
     int found = 0;
-    while (module && found < ERRORS && (errors[found] = PyObject_GetAttrString(module, NAMES[found])))
+    while (module && found < ERRORS &&
+           (errors[found] = PyObject_GetAttrString(module, NAMES[found])))
         found++;
     Py_XDECREF(module);
     return found == ERRORS ? 0 : -1;
@@ -64,7 +65,10 @@ static bool add_types(PyObject *module)
 
 static bool add_constants(PyObject *module)
 {
-#define CONSTANT(name) {#name, (long)SR_##name}
+#define CONSTANT(name)                                                                             \
+    {                                                                                              \
+        #name, (long)SR_##name                                                                     \
+    }
     static const struct {
         const char *name;
         long value;
@@ -97,13 +101,14 @@ static PyObject *set_sleep_bound(PyObject *Py_UNUSED(module), PyObject *seconds)
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    static PyMethodDef functions[] = {
-        {"set_sleep_bound", set_sleep_bound, METH_O, NULL}, {"stream", stream, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {{"set_sleep_bound", set_sleep_bound, METH_O, NULL},
+                                      {"stream", stream, METH_VARARGS, NULL},
+                                      {0}};
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shm_ring._core",
                                             .m_size = -1, .m_methods = functions};
     import_array();
     PyObject *module = import_errors() || intern_keywords() ? NULL : PyModule_Create(&definition);
-    if (module && add_types(module) && add_constants(module) &&
+    if (module && add_types(module) && add_report_types(module) && add_constants(module) &&
         !PyModule_AddFunctions(module, segment_functions))
         return module;
     Py_XDECREF(module);

@@ -1,5 +1,5 @@
 /* _core.Producer: put, put_many and reserve. */
-#include "../producer.h"
+#include "../ring/producer.h"
 #include "endpoint.h"
 
 static int take_seat(const struct sr_segment *segment, const long long *Py_UNUSED(settings),
@@ -81,7 +81,8 @@ static HOT int read_message(Endpoint *self, PyObject *value, struct message *mes
         if (failed || endpoint_check(self))
             return -1;
     }
-    return endpoint_status(self, sr_producer_measure(core_of(self), message->size, &message->units));
+    return endpoint_status(self,
+                           sr_producer_measure(core_of(self), message->size, &message->units));
 }
 
 static HOT int stage_message(Endpoint *self, const struct message *message)
@@ -118,7 +119,8 @@ static PyObject *put(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
                      ? encode(self, values[0], false) || await_room(self, 1, &timeout) ||
                            stage_records(self, 0, 1)
                      : read_message(self, values[0], &message) ||
-                           await_room(self, message.units, &timeout) || stage_message(self, &message);
+                           await_room(self, message.units, &timeout) ||
+                           stage_message(self, &message);
     if (!failed)
         sr_producer_commit(core_of(self));
     Py_XDECREF(message.owner);
@@ -216,8 +218,8 @@ static PyObject *put_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
         parse_timeout(values[1], &timeout) || endpoint_enter(self, &ROLE))
         return NULL;
-    int failed = check_stream(self) ||
-                 (self->codecs[SR_REQUEST] ? put_records : put_messages)(self, values[0], &timeout, &sent);
+    int failed = check_stream(self) || (self->codecs[SR_REQUEST] ? put_records : put_messages)(
+                                           self, values[0], &timeout, &sent);
     endpoint_exit(self);
     if (failed && !(timeout.deadline && PyErr_ExceptionMatches(errors[ERROR_FULL]))) {
         if (sent)
@@ -237,7 +239,8 @@ static PyObject *lend(Loan *loan)
     struct sr_producer *p = core_of(self);
     Codec *codec = self->codecs[SR_REQUEST];
     if ((loan->size == UNSIZED) != (codec != NULL))
-        return PyErr_Format(PyExc_TypeError, "reserve() takes nbytes on a bytes ring, and only there");
+        return PyErr_Format(PyExc_TypeError,
+                            "reserve() takes nbytes on a bytes ring, and only there");
     loan->units = 1;
     if ((!codec && endpoint_status(self, sr_producer_measure(p, loan->size, &loan->units))) ||
         await_room(self, loan->units, &loan->timeout) || check_stream(self))
@@ -246,7 +249,7 @@ static PyObject *lend(Loan *loan)
                  : segment_bytes(self->segment, sr_producer_frame(p, loan->size), loan->size, true);
 }
 
-static int settle(Loan *loan, bool clean)
+static int end_loan(Loan *loan, bool clean)
 {
     if (!clean)
         return 0;
@@ -259,7 +262,7 @@ static int settle(Loan *loan, bool clean)
 static PyObject *reserve(Endpoint *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static const struct signature SIGNATURE = {"reserve", 0, 1, 2, {KEY_NBYTES, KEY_TIMEOUT}};
-    static const struct loan_terms TERMS = {&ROLE, lend, settle};
+    static const struct loan_terms TERMS = {&ROLE, lend, end_loan};
     PyObject *values[] = {Py_None, Py_None};
     Py_ssize_t size = -1;
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||

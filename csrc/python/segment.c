@@ -1,11 +1,11 @@
-/* _core.Segment: a mapping, and all that can be done with one without a seat. */
-#include "binding.h"
+/* _core.Segment: a mapping and its name. Its other methods are in report.c and weights.c. */
+#include "segment.h"
 
 PyObject *segment_view(Segment *segment, PyArray_Descr *dtype, int dimensions, npy_intp *shape,
                        const char *data, bool writable)
 {
-    PyObject *view = PyArray_NewFromDescr(&PyArray_Type, dtype, dimensions, shape, NULL, (void *)data,
-                                          writable ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    PyObject *view = PyArray_NewFromDescr(&PyArray_Type, dtype, dimensions, shape, NULL,
+                                          (void *)data, writable ? NPY_ARRAY_WRITEABLE : 0, NULL);
     if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef((PyObject *)segment)))
         Py_CLEAR(view);
     return view;
@@ -31,7 +31,7 @@ static PyObject *wrap(int status, struct sr_segment *core)
     return (PyObject *)self;
 }
 
-/* A field crosses to and from Python as (name, kind, item bytes, shape). */
+/* A field crosses from Python as (name, kind, item bytes, shape). */
 static int parse_field(PyObject *item, struct sr_field *field)
 {
     const char *name;
@@ -47,31 +47,20 @@ static int parse_field(PyObject *item, struct sr_field *field)
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static PyObject *build_field(const struct sr_field *field, struct sr_span span)
-{
-    PyObject *shape = PyTuple_New(field->dimensions);
-    for (uint32_t axis = 0; shape && axis < field->dimensions; axis++) {
-        PyObject *length = PyLong_FromUnsignedLongLong(field->shape[axis]);
-        if (!length || PyTuple_SetItem(shape, axis, length))
-            Py_CLEAR(shape);
-    }
-    return Py_BuildValue("yCHNK", field->name, field->kind, field->item_bytes, shape,
-                         (unsigned long long)span.offset);
-}
-
 static PyObject *create(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *name, *text;
     struct sr_plan plan = {0};
     PyObject *list;
     Py_ssize_t text_bytes;
-    unsigned long long capacity, annex_bytes;
+    unsigned long long capacity, store_bytes;
     if (!PyArg_ParseTuple(args, "sIIIIKK(IIII)O!y#", &name, &plan.kind, &plan.lanes, &plan.readers,
-                          &plan.rows, &capacity, &annex_bytes, &plan.fields[0], &plan.fields[1],
-                          &plan.fields[2], &plan.fields[3], &PyList_Type, &list, &text, &text_bytes))
+                          &plan.rows, &capacity, &store_bytes, &plan.fields[0], &plan.fields[1],
+                          &plan.fields[2], &plan.fields[3], &PyList_Type, &list, &text,
+                          &text_bytes))
         return NULL;
     plan.capacity = capacity;
-    plan.annex_bytes = annex_bytes;
+    plan.store_bytes = store_bytes;
     plan.text_bytes = (uint32_t)sr_min((uint64_t)text_bytes, UINT32_MAX);
     Py_ssize_t count = PyList_Size(list);
     if (count != sr_plan_fields(&plan))
@@ -129,102 +118,6 @@ static void dealloc(Segment *self)
     free_object((PyObject *)self);
 }
 
-typedef unsigned long long ull;
-
-static PyObject *describe(Segment *self, PyObject *Py_UNUSED(ignored))
-{
-    const struct sr_segment *core = self->core;
-    const struct sr_geometry *g = &core->geometry;
-    return Py_BuildValue("KIIIIIKKKKKy#", (ull)core->id, core->creator_pid, g->plan.kind,
-                         g->plan.lanes, g->plan.readers, g->plan.rows, (ull)g->plan.capacity,
-                         (ull)g->limit, (ull)g->lane_bytes, (ull)(g->total - g->annex_at),
-                         (ull)g->total, sr_segment_text(core), (Py_ssize_t)g->plan.text_bytes);
-}
-
-static int parse_index(PyObject *value, uint32_t count, uint32_t *index)
-{
-    Py_ssize_t parsed;
-    if (parse_size(value, "index", 0, &parsed))
-        return -1;
-    *index = (uint32_t)parsed;
-    if (parsed < count)
-        return 0;
-    PyErr_SetString(PyExc_IndexError, "the index is out of range");
-    return -1;
-}
-
-static PyObject *fields(Segment *self, PyObject *arg)
-{
-    uint32_t side;
-    if (parse_index(arg, SR_SIDES, &side))
-        return NULL;
-    const struct sr_record *record = &self->core->geometry.records[side];
-    PyObject *list = PyList_New(record->count);
-    for (uint32_t i = 0; list && i < record->count; i++) {
-        PyObject *field = build_field(&record->fields[i], record->spans[i]);
-        if (!field || PyList_SetItem(list, i, field))
-            Py_CLEAR(list);
-    }
-    return Py_BuildValue("NK", list, (ull)record->size);
-}
-
-static PyObject *build_seat(Segment *self, struct sr_place place)
-{
-    struct sr_seat_view view = sr_seat_probe(self->core, place);
-    return Py_BuildValue("iIII", (int)view.state, view.taken, view.lost,
-                         atomic_load(&sr_seat_at(self->core, place)->pid));
-}
-
-static PyObject *lane(Segment *self, PyObject *arg)
-{
-    struct sr_place place = {0};
-    if (parse_index(arg, self->core->geometry.plan.lanes, &place.index))
-        return NULL;
-    struct sr_lane_block *block = sr_segment_block(self->core, place.index);
-    ull read = atomic_load(&block->read), written = atomic_load(&block->written);
-    return Py_BuildValue("NKK", build_seat(self, place), written, read);
-}
-
-static PyObject *reader(Segment *self, PyObject *arg)
-{
-    struct sr_place place = {.reader = true};
-    if (parse_index(arg, self->core->geometry.plan.readers, &place.index))
-        return NULL;
-    return build_seat(self, place);
-}
-
-static PyObject *build_counters(_Atomic uint64_t *counters, Py_ssize_t count)
-{
-    PyObject *list = PyList_New(count);
-    for (Py_ssize_t i = 0; list && i < count; i++) {
-        PyObject *value = PyLong_FromUnsignedLongLong(atomic_load(&counters[i]));
-        if (!value || PyList_SetItem(list, i, value))
-            Py_CLEAR(list);
-    }
-    return list;
-}
-
-static PyObject *counters(Segment *self, PyObject *arg)
-{
-    uint32_t index;
-    if (parse_index(arg, self->core->geometry.plan.readers, &index))
-        return NULL;
-    struct sr_reader_block *block = sr_segment_reader(self->core, index);
-    PyObject *totals = build_counters(block->counters, SR_COUNTERS);
-    return totals ? Py_BuildValue("NN", totals, build_counters(block->sizes, SR_SIZE_COUNTERS)) : NULL;
-}
-
-static PyObject *status(Segment *self, PyObject *Py_UNUSED(ignored))
-{
-    const struct sr_segment *core = self->core;
-    uint64_t live = UINT64_MAX;
-    for (uint32_t i = 0; i < core->geometry.plan.readers; i++)
-        live = sr_min(live, atomic_load(&sr_segment_reader(core, i)->version));
-    return Py_BuildValue("NIKK", PyBool_FromLong(sr_segment_finished(core)),
-                         sr_segment_lanes_used(core), (ull)atomic_load(&core->header->posted),
-                         (ull)live);
-}
-
 static PyObject *creator_lives(Segment *self, PyObject *Py_UNUSED(ignored))
 {
     return PyBool_FromLong(sr_os_is_locked(self->core->fd, SR_LOCK_CREATOR));
@@ -244,88 +137,33 @@ static PyObject *finish(Segment *self, PyObject *Py_UNUSED(ignored))
     return Py_NewRef(Py_None);
 }
 
-static PyObject *disown(Segment *self, PyObject *Py_UNUSED(ignored))
+static PyObject *unlink_name(Segment *self, PyObject *Py_UNUSED(ignored))
 {
-    sr_segment_disown(self->core);
+    sr_segment_unlink(self->core);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *bury(Segment *self, PyObject *Py_UNUSED(ignored))
+static PyObject *unlink_if_orphaned(Segment *self, PyObject *Py_UNUSED(ignored))
 {
-    sr_name_bury(self->core->name, self->core->fd);
+    sr_name_unlink_if_orphaned(self->core->name, self->core->fd);
     return Py_NewRef(Py_None);
-}
-
-static PyObject *annex(Segment *self, PyObject *args)
-{
-    const struct sr_geometry *g = &self->core->geometry;
-    ull offset, size, room = g->total - g->annex_at;
-    int allocate, result = SHM_RING_OK;
-    if (!PyArg_ParseTuple(args, "KKp", &offset, &size, &allocate))
-        return NULL;
-    if (offset > room || size > room - offset)
-        return raise_status(sr_damaged(self->core->name, "its annex is too short"), ERROR_TIMEOUT);
-    if (allocate) {
-        Py_BEGIN_ALLOW_THREADS
-        result = sr_segment_allocate(self->core, g->annex_at + offset, size);
-        Py_END_ALLOW_THREADS
-    }
-    if (result)
-        return raise_status(result, ERROR_TIMEOUT);
-    return segment_bytes(self, sr_segment_at(self->core, g->annex_at + offset), size, true);
-}
-
-static PyObject *post(Segment *self, PyObject *Py_UNUSED(ignored))
-{
-    /* [post] */
-    uint64_t version = atomic_fetch_add(&self->core->header->posted, 1) + 1;
-    sr_doorbell_ring_readers(self->core);
-    return PyLong_FromUnsignedLongLong(version);
-}
-
-static void drop_lock(PyObject *capsule)
-{
-    struct sr_lock *lock = PyCapsule_GetPointer(capsule, NULL);
-    sr_os_unlock(lock);
-    PyMem_Free(lock);
-}
-
-static PyObject *try_lock(Segment *self, PyObject *arg)
-{
-    uint32_t byte;
-    if (parse_index(arg, SR_LOCK_READERS, &byte))
-        return NULL;
-    struct sr_lock *lock = PyMem_Calloc(1, sizeof *lock);
-    PyObject *capsule = lock ? PyCapsule_New(lock, NULL, drop_lock) : PyErr_NoMemory();
-    if (!capsule) {
-        PyMem_Free(lock);
-        return NULL;
-    }
-    int error = sr_os_lock(self->core->fd, byte, lock);
-    if (!error)
-        return capsule;
-    Py_DECREF(capsule);
-    if (error == EAGAIN)
-        return Py_NewRef(Py_None);
-    return raise_status(sr_fail_segment(error, "cannot lock segment '%s': %s", self->core->name,
-                                        strerror(error)), ERROR_TIMEOUT);
 }
 
 static PyMethodDef methods[] = {
-    {"describe", METHOD(describe), METH_NOARGS, NULL},
-    {"fields", METHOD(fields), METH_O, NULL},
-    {"lane", METHOD(lane), METH_O, NULL},
-    {"reader", METHOD(reader), METH_O, NULL},
-    {"counters", METHOD(counters), METH_O, NULL},
-    {"status", METHOD(status), METH_NOARGS, NULL},
+    {"describe", METHOD(segment_describe), METH_NOARGS, NULL},
+    {"fields", METHOD(segment_fields), METH_O, NULL},
+    {"lane", METHOD(segment_lane), METH_O, NULL},
+    {"reader", METHOD(segment_reader), METH_O, NULL},
+    {"counters", METHOD(segment_counters), METH_O, NULL},
+    {"status", METHOD(segment_status), METH_NOARGS, NULL},
     {"creator_lives", METHOD(creator_lives), METH_NOARGS, NULL},
     {"check_batchers", METHOD(check_batchers), METH_NOARGS, NULL},
     {"finish", METHOD(finish), METH_NOARGS, NULL},
-    {"disown", METHOD(disown), METH_NOARGS, NULL},
-    {"bury", METHOD(bury), METH_NOARGS, NULL},
-    {"annex", METHOD(annex), METH_VARARGS, NULL},
-    {"post", METHOD(post), METH_NOARGS, NULL},
-    {"try_lock", METHOD(try_lock), METH_O, NULL},
+    {"unlink", METHOD(unlink_name), METH_NOARGS, NULL},
+    {"unlink_if_orphaned", METHOD(unlink_if_orphaned), METH_NOARGS, NULL},
+    {"weight_store", METHOD(segment_weight_store), METH_VARARGS, NULL},
+    {"post", METHOD(segment_post), METH_NOARGS, NULL},
+    {"try_lock", METHOD(segment_try_lock), METH_O, NULL},
     {0},
 };
 

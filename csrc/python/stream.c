@@ -17,7 +17,8 @@ static void stream_bytes(char *to, const char *from, size_t size)
         for (size_t line = done; line < done + PAGE; line += LINE)
             for (size_t page = line; page < line + PAGES * PAGE; page += PAGE)
                 for (size_t at = page; at < page + LINE; at += sizeof(__m128i))
-                    _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+                    _mm_stream_si128((__m128i *)(to + at),
+                                     _mm_loadu_si128((const __m128i *)(from + at)));
     _mm_sfence(); /* no other fence orders these stores before a later commit */
     memcpy(to + done, from + done, size - done);
 }

@@ -4,8 +4,9 @@ import argparse
 import errno
 import sys
 
-from .. import _core, _segment
+from .. import _core
 from .._errors import SegmentError
+from .._transport import segment as _segment
 from ._inspect import inspect, inspect_file, printable, size_text
 
 

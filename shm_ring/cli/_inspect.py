@@ -6,10 +6,11 @@ import stat
 import time
 from typing import Any, TypeAlias
 
-from .. import _core, _segment
+from .. import _core
 from .._errors import SegmentError
-from .._segment import Segment
-from .._stats import SEAT_STATES, read_stats
+from .._transport import segment as _segment
+from .._transport.segment import Segment
+from .._transport.stats import SEAT_STATES, read_stats
 
 # One segment, as `ls --json` prints it. docs/commands.md lists the keys.
 Report: TypeAlias = dict[str, Any]
@@ -76,14 +77,14 @@ def inspect(name: str) -> Report | None:
 def _contents(segment: Segment) -> Report:
     core, info = segment.core, segment.info
     channel = info.kind == _core.CHANNEL
-    finished, lanes_used, _, _ = core.status()
-    lanes = [_lane(segment, index) for index in range(lanes_used)]
+    status = core.status()
+    lanes = [_lane(segment, index) for index in range(status.lanes_used)]
     backlogs = [backlog for _, backlog in lanes]
     return {
-        "kind": "server" if channel and info.annex_bytes else _KINDS[info.kind],
+        "kind": "server" if channel and info.store_bytes else _KINDS[info.kind],
         "id": f"{info.id:016x}",
         "creator": {"pid": info.creator_pid, "lives": core.creator_lives()},
-        "finished": finished,
+        "finished": status.finished,
         "layout": {
             side if channel else "record": _fields(segment, index)
             for index, side in enumerate(_SIDES)
@@ -101,14 +102,14 @@ def _contents(segment: Segment) -> Report:
 
 
 def _fields(segment: Segment, side: int) -> list[Report]:
-    offsets = (offset for *_, offset in segment.core.fields(side)[0])
+    offsets = (field.offset for field in segment.core.fields(side).fields)
     return [
         {"name": field.name, "dtype": field.dtype.name, "shape": field.shape, "offset": offset}
         for field, offset in zip(segment.spec(side).fields, offsets, strict=True)
     ]
 
 
-def _lane(segment: Segment, index: int) -> tuple[tuple[int, ...], int]:
+def _lane(segment: Segment, index: int) -> tuple[_core.Seat, int]:
     """Return a writer's seat, and how many units wait in its lane."""
     seat, written, read = segment.core.lane(index)
     most = segment.info.lane_units or 1
@@ -120,8 +121,8 @@ def _lane(segment: Segment, index: int) -> tuple[tuple[int, ...], int]:
     return seat, min(backlog, most)
 
 
-def _seats(seats: list[tuple[int, ...]], total: int) -> Report:
-    states = [SEAT_STATES[state] for state, *_ in seats]
+def _seats(seats: list[_core.Seat], total: int) -> Report:
+    states = [SEAT_STATES[seat.state] for seat in seats]
     return {"seats": total, "live": states.count("attached"), "dead": states.count("failed")}
 
 

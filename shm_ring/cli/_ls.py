@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from .._segment import DIRECTORY
+from .._transport.segment import DIRECTORY
 from ._inspect import Report, Sampler, printable, size_text
 
 _MOST_FIELDS = 8

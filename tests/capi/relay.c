@@ -1,4 +1,5 @@
-/* relay FROM TO [crash]: reads nested records as C structs, changes every field, and sends them on. */
+/* relay FROM TO [crash]: reads nested records as C structs, changes every field, and sends them on.
+ */
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,8 +28,8 @@ static shm_ring_endpoint *open_checked(const char *name, int role)
 {
     shm_ring_endpoint *endpoint;
     must(shm_ring_open(name, role, &endpoint));
-#define CHECK(member, field, dtype)                                                              \
-    must(shm_ring_check(endpoint, SHM_RING_RECORD, field, dtype, offsetof(struct record, member), \
+#define CHECK(member, field, dtype)                                                                \
+    must(shm_ring_check(endpoint, SHM_RING_RECORD, field, dtype, offsetof(struct record, member),  \
                         sizeof((struct record *)0)->member))
     CHECK(done, "done", "bool");
     CHECK(camera_rgb, "camera.rgb", "uint8");

@@ -28,7 +28,7 @@ def test_it_follows_the_fastest_quorum_and_shrugs_off_one_slow_batch(load, tmp_p
     phases = [*PHASES, LAST_PHASE[load]]
     program, core = tmp_path / "simulation", ROOT / "csrc"
     simulation = Path(__file__).with_name("tuner_simulation.c")
-    run(["cc", "-std=c11", "-I", core, simulation, core / "tuner.c", "-o", program, "-lm"])
+    run(["cc", "-std=c11", "-I", core, simulation, core / "channel/tuner.c", "-o", program, "-lm"])
     rates = [rate for rates, _ in phases for rate in rates]
     *lines, service_ms = run([program, load, *rates]).stdout.splitlines()
     for line, (rates, best) in zip(lines, phases, strict=True):

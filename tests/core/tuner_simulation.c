@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tuner.h"
+#include "channel/tuner.h"
 
 enum { REQUESTS = 2000000, MILLISECOND = 1000000 };
 

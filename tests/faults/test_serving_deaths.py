@@ -16,7 +16,7 @@ from serving import actors
 from serving.models import ROW, Gate, Stamped, batchers, count, threaded
 
 import shm_ring
-from shm_ring.serving import _weights
+from shm_ring.serving.backends import _weights
 
 from support import (
     FORK,
@@ -202,7 +202,7 @@ def test_one_actor_is_killed_and_another_stopped_then_continued():
 
 def die_during_update(server, copies):
     """Die after this many tensors are in shared memory, or with None, once the update is posted."""
-    copy, await_version, done = _weights.copy_in, _weights.Annex._await_version, []
+    copy, await_version, done = _weights.copy_in, _weights.WeightStore._await_version, []
 
     def counted(destination, source):
         copy(destination, source)
@@ -210,12 +210,12 @@ def die_during_update(server, copies):
         if len(done) == copies:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def awaited(annex, version):
+    def awaited(store, version):
         if done:
             os.kill(os.getpid(), signal.SIGKILL)
-        await_version(annex, version)
+        await_version(store, version)
 
-    _weights.copy_in, _weights.Annex._await_version = counted, awaited
+    _weights.copy_in, _weights.WeightStore._await_version = counted, awaited
     server.update(Stamped(7, size=100))
 
 

@@ -16,7 +16,7 @@ import pytest
 from transport_actors import double
 
 from shm_ring import Channel, PeerDied, Ring
-from shm_ring._stats import read_stats
+from shm_ring._transport.stats import read_stats
 
 from support import FORK, PATIENCE, python, running, segments, succeeds, unique_name, wait_until
 

@@ -13,7 +13,7 @@ import pytest
 from transport_actors import ask, double, use_each
 
 from shm_ring import Channel, Empty, RemoteError, Ring, SpecError
-from shm_ring._stats import read_stats
+from shm_ring._transport.stats import read_stats
 
 from support import FORK, PATIENCE, python, run, running, succeeds, wait_until
 

@@ -62,7 +62,9 @@ def test_the_handles_have_no_public_name_beyond_the_contract():
         assert all(getattr(kind, name).__doc__ for name in names.split() if name != "inputs")
 
 
-@pytest.mark.parametrize("module", ["shm_ring", "shm_ring._ring", "shm_ring._channel"])
+@pytest.mark.parametrize(
+    "module", ["shm_ring", "shm_ring._transport.ring", "shm_ring._transport.channel"]
+)
 def test_the_examples_in_docstrings(module):
     results = doctest.testmod(importlib.import_module(module))
     assert results.attempted and not results.failed

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from shm_ring.serving import _devices
+from shm_ring.serving.backends import _devices, _open
 
 from support import PATIENCE
 
@@ -19,7 +19,7 @@ class LateDevice(_devices.Device):
         self.running.set()
         self.in_flight = self.most_in_flight = 0
         self.is_ruined = False
-        monkeypatch.setattr(_devices, "open_device", lambda name: self)
+        monkeypatch.setattr(_open, "open_device", lambda name: self)
 
     def copier(self):
         return LateCopier(self)

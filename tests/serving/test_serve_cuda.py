@@ -14,7 +14,7 @@ from serving import actors
 from serving.models import DEVICES, ROW, assert_close, batchers, threaded, two_of
 
 import shm_ring
-from shm_ring.serving import _stage
+from shm_ring.serving.batcher import _stage
 
 from support import FORK, PATIENCE, ROOT, python, run, succeeds, wait_until
 

@@ -49,7 +49,7 @@ BAD_ARGUMENTS = [
 def test_a_bad_argument_is_refused_by_name_before_anything_starts(
     arguments, error, message, monkeypatch
 ):
-    monkeypatch.delattr("shm_ring.serving._launch.Crew.start")
+    monkeypatch.delattr("shm_ring.serving.owner._launch.WorkerGroup.start")
     with pytest.raises(error, match=message):
         shm_ring.serve(**{"model": torch.neg, "example": ROW, **arguments})
 

@@ -10,7 +10,7 @@ from serving.late_device import LateDevice
 from serving.models import ROW, Stamped, count, threaded
 
 import shm_ring
-from shm_ring.serving._stage import Stage
+from shm_ring.serving.batcher._stage import Stage
 
 from support import FORK, PATIENCE, succeeds, wait_until
 

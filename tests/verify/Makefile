@@ -9,7 +9,7 @@ SEED ?= 1
 CASES ?= 20000
 SPEC_CASES ?= 3000
 
-CORE := $(filter-out api,$(basename $(notdir $(wildcard $(CSRC)/*.c))))
+CORE := $(filter-out python/%,$(patsubst $(CSRC)/%.c,%,$(wildcard $(CSRC)/*/*.c)))
 HEADERS := $(wildcard $(CSRC)/*.h $(CSRC)/*/*.h *.h) Makefile
 COMMON := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror -pthread -I$(CSRC)
 
@@ -78,7 +78,7 @@ endef
 $(foreach name,plain tsan asan aarch64,$(eval $(call flavour,$(name))))
 
 # The binding under ASan and UBSan, in a copy of the package.
-BINDING := $(patsubst $(CSRC)/%.c,$(BUILD)/asan/core/%.o,$(wildcard $(CSRC)/*.c $(CSRC)/python/*.c))
+BINDING := $(patsubst $(CSRC)/%.c,$(BUILD)/asan/core/%.o,$(wildcard $(CSRC)/*.c $(CSRC)/*/*.c))
 
 $(BUILD)/asan/core/python/%.o: EXTRA = -U_GNU_SOURCE -DPy_LIMITED_API=0x030B0000 \
 	$(shell $(PYTHON) -c "import numpy, sysconfig; \

@@ -1,4 +1,4 @@
-/* csrc/doorbell.h: one sleeper, and two wakers that commit and ring twice each. The first waker may
+/* csrc/sync/doorbell.h: one sleeper, and two wakers that commit and ring twice each. The first waker may
  * die, or be stopped for good, between any two of its steps.
  *
  * Claim: when nothing else can happen and the sleeper is asleep, it has seen every commit but the

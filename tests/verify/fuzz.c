@@ -1,7 +1,8 @@
 /* Usage: fuzz SEED CASES [FIRST]. A case depends only on the seed and its number.
  *
- * Each makes a segment, sends some honest traffic through it, damages it, attaches, and uses what it
- * got. Most damaged headers are sealed with a new checksum, to reach the checks behind that one. */
+ * Each makes a segment, sends some honest traffic through it, damages it, attaches, and uses what
+ * it got. Most damaged headers are sealed with a new checksum, to reach the checks behind that one.
+ */
 #include "fuzz.h"
 
 #include <sanitizer/asan_interface.h>
@@ -41,9 +42,18 @@ void __wrap_sr_os_unmap(char *base, size_t size)
 
 static uint64_t rubbish(uint64_t old)
 {
-    const uint64_t edges[] = {
-        0, UINT64_MAX, INT64_MAX, SR_MAX_LANES, SR_MAX_READERS, SR_MAX_ROWS, SR_MAX_FIELDS,
-        SR_MAX_DIMENSIONS, SR_ERROR_BYTES, SR_MAX_TEXT, SR_MAX_LANE_BYTES, SR_MAX_SEGMENT_BYTES};
+    const uint64_t edges[] = {0,
+                              UINT64_MAX,
+                              INT64_MAX,
+                              SR_MAX_LANES,
+                              SR_MAX_READERS,
+                              SR_MAX_ROWS,
+                              SR_MAX_FIELDS,
+                              SR_MAX_DIMENSIONS,
+                              SR_ERROR_BYTES,
+                              SR_MAX_TEXT,
+                              SR_MAX_LANE_BYTES,
+                              SR_MAX_SEGMENT_BYTES};
     switch (draw(7)) {
     case 0:
         return old + draw(9) - 4;
@@ -95,13 +105,18 @@ void scribble(const struct sr_segment *segment)
             ticket = sr_lane_ticket(&lane, g, head);
     }
     const struct word often[] = {
-        WORD(block->written), WORD(block->read), WORD(block->operation), WORD(block->rows),
-        WORD(block->error_bytes), WORD(*size), WORD(*ticket), WORD(header->tickets), WORD(seat->word)};
+        WORD(block->written), WORD(block->read),        WORD(block->operation),
+        WORD(block->rows),    WORD(block->error_bytes), WORD(*size),
+        WORD(*ticket),        WORD(header->tickets),    WORD(seat->word)};
     const struct word seldom[] = {
-        WORD(header->finished), WORD(header->events), WORD(header->lanes_used), WORD(header->posted),
-        WORD(header->bells[0]), WORD(seat->pid), WORD(seat->lost_pid), WORD(seat->reported),
-        WORD(seat->sleep), WORD(reader->bell), WORD(reader->version), WORD(block->asked_at),
-        WORD(block->version), WORD(reader->counters[draw(SR_COUNTERS)]), WORD(*anywhere)};
+        WORD(header->finished),   WORD(header->events),
+        WORD(header->lanes_used), WORD(header->posted),
+        WORD(header->bells[0]),   WORD(seat->pid),
+        WORD(seat->lost_pid),     WORD(seat->reported),
+        WORD(seat->sleep),        WORD(reader->bell),
+        WORD(reader->version),    WORD(block->asked_at),
+        WORD(block->version),     WORD(reader->counters[draw(SR_COUNTERS)]),
+        WORD(*anywhere)};
     if (draw(12) == 0) /* both cursors, so that they agree */
         block->written = (block->read = rubbish(block->read)) + draw(3);
     else
@@ -110,9 +125,11 @@ void scribble(const struct sr_segment *segment)
 
 static struct sr_field random_field(void)
 {
-    static const struct sr_field types[] = {
-        {"b", 'b', 1, 0, {0}}, {"i", 'i', 2, 0, {0}}, {"u", 'u', 8, 0, {0}},
-        {"f", 'f', 4, 0, {0}}, {"c", 'c', 16, 0, {0}}};
+    static const struct sr_field types[] = {{"b", 'b', 1, 0, {0}},
+                                            {"i", 'i', 2, 0, {0}},
+                                            {"u", 'u', 8, 0, {0}},
+                                            {"f", 'f', 4, 0, {0}},
+                                            {"c", 'c', 16, 0, {0}}};
     struct sr_field field = PICK(types);
     field.dimensions = (uint32_t)draw(3);
     for (uint32_t axis = 0; axis < field.dimensions; axis++)
@@ -122,13 +139,13 @@ static struct sr_field random_field(void)
 
 static struct sr_segment *random_segment(struct sr_field *fields)
 {
-    static const enum sr_kind kinds[] = {SR_RECORDS, SR_RECORDS, SR_BYTES, SR_OBJECTS, SR_CHANNEL,
-                                         SR_CHANNEL};
+    static const enum sr_kind kinds[] = {SR_RECORDS, SR_RECORDS, SR_BYTES,
+                                         SR_OBJECTS, SR_CHANNEL, SR_CHANNEL};
     struct sr_plan plan = {.kind = PICK(kinds), .lanes = 1 + (uint32_t)draw(3), .readers = 1};
     if (plan.kind == SR_CHANNEL) {
         plan.readers += (uint32_t)draw(2);
         plan.rows = (uint32_t)draw(4);
-        plan.annex_bytes = 100 * draw(2);
+        plan.store_bytes = 100 * draw(2);
         for (int side = 0; side < SR_SIDES; side++)
             plan.fields[side] = (uint32_t)draw(3) + (side <= SR_REPLY);
     } else if (plan.kind == SR_RECORDS) {
@@ -145,16 +162,28 @@ static struct sr_segment *random_segment(struct sr_field *fields)
     return segment;
 }
 
-static void spoil_plan_or_field(struct sr_identity *identity, struct sr_field *fields, uint32_t count)
+static void spoil_plan_or_field(struct sr_identity *identity, struct sr_field *fields,
+                                uint32_t count)
 {
     struct sr_plan *plan = &identity->plan;
     struct sr_field *field = &fields[draw(count + 1) % MOST_FIELDS];
-    const struct word words[] = {
-        WORD(plan->kind), WORD(plan->lanes), WORD(plan->readers), WORD(plan->rows),
-        WORD(plan->fields[draw(SR_SIDES)]), WORD(plan->text_bytes), WORD(plan->page_bytes),
-        WORD(plan->capacity), WORD(plan->annex_bytes), WORD(identity->version), WORD(field->kind),
-        WORD(field->item_bytes), WORD(field->dimensions), WORD(field->shape[0]),
-        WORD(field->shape[1]), WORD(field->shape[draw(SR_MAX_DIMENSIONS)]), WORD(field->name[0])};
+    const struct word words[] = {WORD(plan->kind),
+                                 WORD(plan->lanes),
+                                 WORD(plan->readers),
+                                 WORD(plan->rows),
+                                 WORD(plan->fields[draw(SR_SIDES)]),
+                                 WORD(plan->text_bytes),
+                                 WORD(plan->page_bytes),
+                                 WORD(plan->capacity),
+                                 WORD(plan->store_bytes),
+                                 WORD(identity->version),
+                                 WORD(field->kind),
+                                 WORD(field->item_bytes),
+                                 WORD(field->dimensions),
+                                 WORD(field->shape[0]),
+                                 WORD(field->shape[1]),
+                                 WORD(field->shape[draw(SR_MAX_DIMENSIONS)]),
+                                 WORD(field->name[0])};
     if (draw(30))
         spoil(PICK(words));
     else
@@ -244,8 +273,8 @@ int main(int argc, char **argv)
         attached += run_case();
     }
     printf("fuzz (%s): %lu cases, %lu refused at attach; %lu calls on the rest, %lu refused, "
-           "%lu deliveries\n", FLAVOUR, cases, cases - attached, tally.calls, tally.refusals,
-           tally.deliveries);
+           "%lu deliveries\n",
+           FLAVOUR, cases, cases - attached, tally.calls, tally.refusals, tally.deliveries);
     CHECK(cases < 1000 || (attached && attached < cases && tally.refusals && tally.deliveries));
     return 0;
 }

@@ -10,8 +10,8 @@ uint64_t draw(uint64_t bound);
 /* Overwrites one of the words that peers share: a cursor, frame, ticket, seat word and so on. */
 void scribble(const struct sr_segment *segment);
 
-/* Makes `calls` random calls, none of which waits. If `damaged`, it scribbles between them, and they
- * may report that. */
+/* Makes `calls` random calls, none of which waits. If `damaged`, it scribbles between them, and
+ * they may report that. */
 void exercise(const struct sr_segment *segment, unsigned calls, bool damaged);
 
 /* On damaged segments. */

@@ -12,9 +12,9 @@ static bool damaged;
 /* Says whether the call succeeded. Rubbish may also look like a stream's end, or like an error. */
 static bool ok(int status)
 {
-    bool allowed = status == SHM_RING_OK || status == SHM_RING_TIMEOUT || status == SHM_RING_CLOSED ||
-                   status == SHM_RING_PEER_DIED || status == SHM_RING_REMOTE_ERROR ||
-                   (damaged && status == SHM_RING_SEGMENT_ERROR);
+    bool allowed = status == SHM_RING_OK || status == SHM_RING_TIMEOUT ||
+                   status == SHM_RING_CLOSED || status == SHM_RING_PEER_DIED ||
+                   status == SHM_RING_REMOTE_ERROR || (damaged && status == SHM_RING_SEGMENT_ERROR);
     CHECK(allowed);
     tally.refusals += status == SHM_RING_SEGMENT_ERROR;
     return !status;
@@ -129,15 +129,15 @@ static void call(struct sr_client *c)
     sr_client_submit(c, operation, rows);
 }
 
-static void run_errands(struct sr_batcher *b)
+static void run_controls(struct sr_batcher *b)
 {
-    while (b->errands.first) {
-        const struct sr_caller *caller = b->errands.first;
+    while (b->controls.first) {
+        const struct sr_caller *caller = b->controls.first;
         CHECK(caller->rows <= g->max_rows);
         if (caller->operation == SR_SET_PARAMS)
             read_records(SR_PARAMS, caller->index, caller->lane + g->request_at, caller->rows);
         char **state = new_columns(SR_STATE, caller->rows);
-        sr_batcher_settle(b, state);
+        sr_batcher_answer_control(b, state);
         free_columns(SR_STATE, state);
     }
 }
@@ -146,15 +146,16 @@ static void answer(struct sr_batcher *b)
 {
     if (!ok(sr_batcher_wait(b, 0)))
         return;
-    /* Only a server, which has an annex, looks for updates. Any other batcher would spin. */
-    bool has_work = b->due || b->errands.first || g->plan.annex_bytes;
+    /* Only a server, which has a weight store, looks for updates. Any other batcher would spin. */
+    bool has_work = b->due || b->controls.first || g->plan.store_bytes;
     CHECK(has_work);
     sr_batcher_adopt(b, atomic_load(&segment->header->posted));
-    run_errands(b);
+    run_controls(b);
     if (!b->due)
         return;
     char **requests = new_columns(SR_REQUEST, b->max_batch);
-    struct sr_batch batch = {.columns = requests, .positions = calloc(b->max_batch, sizeof(int64_t)),
+    struct sr_batch batch = {.columns = requests,
+                             .positions = calloc(b->max_batch, sizeof(int64_t)),
                              .flags = malloc(b->max_batch)};
     sr_batcher_gather(b, &batch);
     CHECK(batch.members.rows > 0 && batch.members.rows <= b->max_batch);
@@ -177,7 +178,8 @@ static int take_seat(bool reader, struct sr_endpoint **endpoint)
         return (reader ? sr_consumer_new : sr_producer_new)(segment, endpoint);
     if (!reader)
         return sr_client_new(segment, endpoint);
-    return sr_batcher_new(segment, (uint32_t)draw(g->plan.readers), g->max_rows + draw(4), 0, endpoint);
+    return sr_batcher_new(segment, (uint32_t)draw(g->plan.readers), g->max_rows + draw(4), 0,
+                          endpoint);
 }
 
 static void use(bool reader, struct sr_endpoint **endpoint)

@@ -15,7 +15,8 @@ import threading
 
 import numpy as np
 
-from shm_ring import Channel, Error, Ring, SegmentError, _core, _segment
+from shm_ring import Channel, Error, Ring, SegmentError, _core
+from shm_ring._transport import segment as _segment
 
 Pair = collections.namedtuple("Pair", "left right")
 EXAMPLES = [
@@ -159,7 +160,7 @@ def run_case(rng, originals):
     original = rng.choice(originals)
     core, scribbles = forge(rng, original._attached())
     with contextlib.ExitStack() as stack:
-        stack.callback(core.disown)
+        stack.callback(core.unlink)
         try:
             handle = stack.enter_context(type(original).attach(NAME))
         except SegmentError:

@@ -90,9 +90,12 @@ static struct sr_segment *new_segment(struct sr_plan plan)
 
 struct sr_segment *new_ring(enum sr_kind kind, uint32_t lanes, uint64_t capacity)
 {
-    struct sr_segment *segment = new_segment((struct sr_plan){
-        .kind = kind, .lanes = lanes, .readers = 1, .capacity = capacity,
-        .fields = {kind == SR_RECORDS ? 2 : 0}});
+    struct sr_segment *segment =
+        new_segment((struct sr_plan){.kind = kind,
+                                     .lanes = lanes,
+                                     .readers = 1,
+                                     .capacity = capacity,
+                                     .fields = {kind == SR_RECORDS ? 2 : 0}});
     for (uint32_t i = 0; i < lanes; i++) {
         atomic_store(&sr_segment_block(segment, i)->written, segment->geometry.units - 1);
         atomic_store(&sr_segment_block(segment, i)->read, segment->geometry.units - 1);
@@ -154,7 +157,8 @@ void put(struct sr_producer *p, struct message m, unsigned count)
             write_row(&table, row, m);
         for (uint64_t done = 0, run; done < count; done += run) {
             run = sr_min(count - done, sr_producer_run(p));
-            sr_record_pack(&g->records[SR_REQUEST], sr_producer_slot(p), COLUMNS(&table), done, run);
+            sr_record_pack(&g->records[SR_REQUEST], sr_producer_slot(p), COLUMNS(&table), done,
+                           run);
             sr_producer_stage(p, run);
         }
     }

@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "batcher.h"
-#include "client.h"
-#include "consumer.h"
-#include "producer.h"
-#include "record.h"
+#include "channel/batcher.h"
+#include "channel/client.h"
+#include "ring/consumer.h"
+#include "ring/producer.h"
+#include "segment/record.h"
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -55,7 +55,8 @@ unsigned get(struct sr_consumer *c, struct message *into, unsigned most);
 void ask(struct sr_client *c, struct message first, uint32_t rows);
 
 /* Checks that the lane holds the whole reply to such a request. */
-void check_reply(const struct sr_segment *segment, uint32_t lane, struct message first, uint32_t rows);
+void check_reply(const struct sr_segment *segment, uint32_t lane, struct message first,
+                 uint32_t rows);
 
 /* One batch, in three steps. The second checks that each row is whole. */
 struct work {

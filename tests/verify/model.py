@@ -27,22 +27,22 @@ def fences_before_listening(source, function):
 
 
 def doorbell(csrc):
-    source = Source(csrc, "doorbell.h")
+    source = Source(csrc, "sync/doorbell.h")
     return {
         "SLEEPER_FENCE": fences(source, "sleeper fence"),
         "WAKER_FENCE": fences(source, "waker fence")
         and fences_before_listening(source, "sr_doorbell_ring")
-        and fences_before_listening(Source(csrc, "batch.c"), "wake"),
+        and fences_before_listening(Source(csrc, "channel/batch.c"), "wake"),
         "RING_RELEASES": releases(source, "ring"),
-        "COMMIT_RELEASES": releases(Source(csrc, "lane.h"), "commit"),
+        "COMMIT_RELEASES": releases(Source(csrc, "ring/lane.h"), "commit"),
     }
 
 
 def tickets(csrc):
-    source = Source(csrc, "consumer.c")
+    source = Source(csrc, "ring/consumer.c")
     return {
         "HORIZON_FIRST": source.labelled("horizon") < source.find(r"(sr_lane_peek)\("),
-        "COMMIT_RELEASES": releases(Source(csrc, "lane.h"), "commit"),
+        "COMMIT_RELEASES": releases(Source(csrc, "ring/lane.h"), "commit"),
     }
 
 

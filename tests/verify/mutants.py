@@ -70,16 +70,16 @@ SILENCED = "ptrace", "put a record, MPSC", r"a lost wake.*wrong after a kill"
 UNBOUNDED = "fuzz", "", "to repeat it"
 
 MUTANTS = [
-    ("[commit] relaxed", "lane.h", weaken("commit"), [race("SPSC"), violation("tickets")]),
-    ("[release] relaxed", "lane.h", weaken("release"), [race("SPSC")]),
-    ("[ask] relaxed", "client.c", weaken("ask"), [race("channel")]),
-    ("[answer] relaxed", "batch.c", weaken("answer"), [race("channel")]),
-    ("[commit] before the payload", "producer.h", commit_before_payload, [TORN]),
-    ("no [sleeper fence]", "doorbell.h", drop("sleeper fence"), [violation("doorbell")]),
-    ("no [waker fence]", "doorbell.h", drop("waker fence"), [violation("doorbell")]),
-    ("[horizon] late", "consumer.c", horizon_after_cursors, [violation("tickets"), OVERTAKEN]),
-    ("[listen] clears the sleep", "doorbell.h", listen_and_clear, [SILENCED]),
-    ("[peek] without its bound", "lane.h", trust_cursor, [UNBOUNDED]),
+    ("[commit] relaxed", "ring/lane.h", weaken("commit"), [race("SPSC"), violation("tickets")]),
+    ("[release] relaxed", "ring/lane.h", weaken("release"), [race("SPSC")]),
+    ("[ask] relaxed", "channel/client.c", weaken("ask"), [race("channel")]),
+    ("[answer] relaxed", "channel/batch.c", weaken("answer"), [race("channel")]),
+    ("[commit] before the payload", "ring/producer.h", commit_before_payload, [TORN]),
+    ("no [sleeper fence]", "sync/doorbell.h", drop("sleeper fence"), [violation("doorbell")]),
+    ("no [waker fence]", "sync/doorbell.h", drop("waker fence"), [violation("doorbell")]),
+    ("[horizon] late", "ring/consumer.c", horizon_after_cursors, [violation("tickets"), OVERTAKEN]),
+    ("[listen] clears the sleep", "sync/doorbell.h", listen_and_clear, [SILENCED]),
+    ("[peek] without its bound", "ring/lane.h", trust_cursor, [UNBOUNDED]),
 ]
 
 

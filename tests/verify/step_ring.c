@@ -9,7 +9,8 @@ static struct sr_consumer *consumer;
 static void make_ring(uint64_t messages)
 {
     uint64_t bytes = (messages * sr_frame_units(RECORD_BYTES) - 1) * sizeof(struct sr_frame);
-    segment = new_ring(scenario->kind, scenario->lanes, scenario->kind == SR_BYTES ? bytes : messages);
+    segment =
+        new_ring(scenario->kind, scenario->lanes, scenario->kind == SR_BYTES ? bytes : messages);
 }
 
 static int wait_for_message(void) { return sr_consumer_wait(consumer, SR_NEVER); }
@@ -39,8 +40,8 @@ static void act_put(void) { put(producer, letter('a'), scenario->many ? 3 : 1); 
 static bool judge_put(bool killed)
 {
     struct sr_place seat = {.index = scenario->lanes - 1};
-    bool committed = atomic_load(&sr_segment_block(segment, seat.index)->written) !=
-                     segment->geometry.units - 1;
+    bool committed =
+        atomic_load(&sr_segment_block(segment, seat.index)->written) != segment->geometry.units - 1;
     if (other) {
         put(other, letter('o'), 1);
         join_sleeper();
@@ -60,8 +61,11 @@ static bool judge_put(bool killed)
 
     char expected[16];
     const char *own = scenario->many ? "abc" : "a";
-    snprintf(expected, sizeof expected, "%s%s%s%s", scenario->asleep ? "" : "e", committed ? own : "",
-             other ? "o" : "", killed ? "s" : committed ? "" : own);
+    snprintf(expected, sizeof expected, "%s%s%s%s", scenario->asleep ? "" : "e",
+             committed ? own : "", other ? "o" : "",
+             killed      ? "s"
+             : committed ? ""
+                         : own);
     CHECK(trail_is(expected));
 
     if (other)
@@ -145,7 +149,8 @@ static bool judge_wait(bool killed)
 {
     bool announced = atomic_load(&sr_seat_at(segment, READER)->sleep);
     if (killed) {
-        /* The producer rings for the dead consumer's sleep, and must ring for its successor's too. */
+        /* The producer rings for the dead consumer's sleep, and must ring for its successor's too.
+         */
         put(producer, letter('e'), 1);
         consumer = new_consumer(segment);
         drain(consumer);
@@ -178,7 +183,8 @@ const struct scenario ring_scenarios[] = {
     {"put bytes, SPSC, consumer asleep", PUT, .kind = SR_BYTES, .lanes = 1, .asleep = true},
     {"put a record, MPSC, consumer asleep", PUT, .kind = SR_RECORDS, .lanes = 2, .asleep = true},
     {"put bytes, MPSC, consumer asleep", PUT, .kind = SR_BYTES, .lanes = 2, .asleep = true},
-    {"put three records, MPSC, behind another's", PUT, .kind = SR_RECORDS, .lanes = 2, .many = true},
+    {"put three records, MPSC, behind another's", PUT, .kind = SR_RECORDS, .lanes = 2,
+     .many = true},
     {"put three messages, MPSC, behind another's", PUT, .kind = SR_BYTES, .lanes = 2, .many = true},
     {"get a record, SPSC, producer asleep", GET, .kind = SR_RECORDS, .lanes = 1},
     {"get a record, MPSC, producer asleep", GET, .kind = SR_RECORDS, .lanes = 2},

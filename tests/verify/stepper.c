@@ -193,7 +193,8 @@ static bool trial(enum pass pass, unsigned at)
     return shared->took_effect;
 }
 
-/* Returns at how many steps the act had taken effect. It must do so at one instruction, for good. */
+/* Returns at how many steps the act had taken effect. It must do so at one instruction, for good.
+ */
 static unsigned run_pass(enum pass pass)
 {
     unsigned effective = 0;

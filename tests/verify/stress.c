@@ -1,7 +1,7 @@
 /* Threads on one mapping, because ThreadSanitizer cannot see a race across two.
  *
- * Sleeps have no bound here, so a lost wake is a hang. Everybody dawdles at random to make its peers
- * sleep, and writers now and then give up their seats and take others. */
+ * Sleeps have no bound here, so a lost wake is a hang. Everybody dawdles at random to make its
+ * peers sleep, and writers now and then give up their seats and take others. */
 #include <pthread.h>
 
 #include "harness.h"
@@ -13,11 +13,13 @@ static const struct test {
     enum sr_kind kind;
     uint32_t writers, readers;
     uint64_t capacity, rounds; /* of each writer */
-} tests[] = {
-    {"SPSC records", SR_RECORDS, 1, 1, 7, 60000}, {"MPSC records", SR_RECORDS, 4, 1, 5, 15000},
-    {"SPSC bytes", SR_BYTES, 1, 1, 1000, 40000},  {"MPSC bytes", SR_BYTES, 4, 1, 1000, 10000},
-    {"channel", SR_CHANNEL, 6, 2, 0, 6000},
-}, *test;
+} tests[] =
+    {
+        {"SPSC records", SR_RECORDS, 1, 1, 7, 60000}, {"MPSC records", SR_RECORDS, 4, 1, 5, 15000},
+        {"SPSC bytes", SR_BYTES, 1, 1, 1000, 40000},  {"MPSC bytes", SR_BYTES, 4, 1, 1000, 10000},
+        {"channel", SR_CHANNEL, 6, 2, 0, 6000},
+    },
+  *test;
 
 static struct sr_segment *segment;
 static _Atomic uint64_t completed[MOST_WRITERS]; /* messages whose put has returned */
@@ -169,7 +171,8 @@ static void run(void)
     uint32_t of_writers = sleeps(false, test->writers), of_readers = sleeps(true, test->readers);
     CHECK(rows_served == rows_asked && of_writers && of_readers);
     printf("%s: %-12s %6llu %s, %5u sleeps of writers, %5u of readers\n", FLAVOUR, test->name,
-           (unsigned long long)rows_served, channel ? "rows    " : "messages", of_writers, of_readers);
+           (unsigned long long)rows_served, channel ? "rows    " : "messages", of_writers,
+           of_readers);
     sr_segment_free(segment);
 }
 

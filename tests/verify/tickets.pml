@@ -1,4 +1,4 @@
-/* csrc/producer.h and csrc/consumer.c: two producers put two messages each, and the consumer merges
+/* csrc/ring/producer.h and csrc/ring/consumer.c: two producers put two messages each, and the consumer merges
  * their lanes. The first producer may die between drawing a ticket and committing.
  *
  * Claims: a put that returned before another began is received first; a second horizon always

@@ -1,0 +1,63 @@
+/* Where everything is, worked out from a plan and kept in private memory.
+ *
+ * Creator and attacher run the same code, so no offset is ever read from a segment. */
+#ifndef SR_GEOMETRY_H
+#define SR_GEOMETRY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "layout.h"
+
+struct sr_span {
+    uint64_t offset, size;
+};
+
+/* One record, laid out as a C struct. */
+struct sr_record {
+    uint32_t count;
+    uint64_t size;
+    const struct sr_field *fields;
+    struct sr_span *spans;
+};
+
+struct sr_geometry {
+    struct sr_plan plan;
+    struct sr_record records[SR_SIDES];
+    uint64_t readers_at, blocks_at, fields_at, text_at, lanes_at, store_at, total;
+    uint64_t lane_bytes;
+
+    /* A ring's cursors count units: records, or pieces of a message the size of a frame. */
+    bool framed;
+    uint64_t unit_bytes, units; /* the lane wraps after `units` */
+    uint64_t limit;             /* the most units that may be unread */
+    uint64_t tickets_at;        /* within a lane of records */
+
+    /* A channel's lane: row flags, then the request, then the reply. */
+    uint32_t max_rows;
+    bool flagged;
+    uint64_t request_at, reply_at;
+};
+
+/* Step one checks the plan and places all that precedes the lanes. Step two checks the fields and
+ * places the rest; `spans` has room for one per field. Each returns NULL, or what is wrong. */
+const char *sr_geometry_start(struct sr_geometry *geometry, const struct sr_plan *plan);
+const char *sr_geometry_finish(struct sr_geometry *geometry, const struct sr_field *fields,
+                               struct sr_span *spans);
+
+uint32_t sr_plan_fields(const struct sr_plan *plan);
+
+/* `spec` is the fields followed by the text. */
+uint64_t sr_plan_checksum(const struct sr_plan *plan, const void *spec, size_t size);
+
+static inline uint64_t sr_min(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static inline uint64_t sr_max(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
+/* The units that a message of `size` bytes takes, with its frame. */
+static inline uint64_t sr_frame_units(uint64_t size)
+{
+    return 1 + (size + sizeof(struct sr_frame) - 1) / sizeof(struct sr_frame);
+}
+
+#endif

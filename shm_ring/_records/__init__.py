@@ -1,0 +1,1 @@
+"""Records: examples, their specs, how they nest, and what converts into them."""

@@ -1,0 +1,1 @@
+"""Segments and the handles to them: rings and channels."""

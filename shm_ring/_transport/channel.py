@@ -1,0 +1,90 @@
+"""Request and reply: `Channel`."""
+
+import errno
+from collections.abc import Sequence
+from typing import Any, Self
+
+from .. import _checks, _core
+from .._errors import NoSeat, SegmentError
+from .._records.example import read_example
+from .._records.spec import Spec
+from . import segment as _segment
+from .batcher import Batcher
+from .client import Client
+from .handle import NamedHandle
+from .segment import Segment
+
+
+class Channel(NamedHandle):
+    """Many clients ask, and one batcher answers them a batch at a time.
+
+    >>> with Channel(request=0.0, reply=0.0) as channel:
+    ...     pending = channel.client().submit(21.0)
+    ...     batch = next(channel.batcher())
+    ...     batch.reply(2 * batch.inputs)
+    ...     float(pending.result())
+    42.0
+
+    The channel ends with `finish()`, or when its creator closes it or exits.
+
+    Args:
+        request: One row of a request, as an example (see `Ring`).
+        reply: One row of a reply.
+        clients: How many clients can be attached at once.
+        rows: If set, each request and reply has a leading axis of 0 to this many rows.
+        name: For `Channel.attach`. The default is a random one.
+    """
+
+    def __init__(
+        self,
+        request: Any,
+        reply: Any,
+        *,
+        clients: int = 64,
+        rows: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        lanes, most_rows = _checks.seats(clients, rows)
+        if name is not None:
+            _checks.segment_name(name)
+        specs = [read_example("request", request).spec, read_example("reply", reply).spec]
+        self._hold(create_channel(name, specs, lanes, most_rows))
+        self._is_creator = True
+
+    @classmethod
+    def attach(cls, name: str) -> Self:
+        """Join the channel or server of this name, from any process of the same user."""
+        segment = _segment.attach(name)
+        if segment.info.kind != _core.CHANNEL:
+            raise SegmentError(errno.EINVAL, f"{name!r} is a ring: use Ring.attach")
+        return cls._on(segment)
+
+    def client(self) -> Client:
+        """Return an asking end. It takes its seat at first use, in whichever process that is."""
+        return Client._on(self._attached())
+
+    def batcher(self, *, max_batch: int | None = None, max_wait: float | None = None) -> Batcher:
+        """Return the answering end, which yields batches until the channel ends.
+
+        A batch leaves when it has `max_batch` rows, when every recently active client waits, or
+        `max_wait` seconds after its first request. By default `max_batch` fits a byte budget and
+        `max_wait` is tuned from measured times.
+        """
+        segment = self._attached()
+        if segment.info.store_bytes:
+            raise NoSeat(f"{self._name!r} belongs to a server, which has its own batcher")
+        most = _checks.max_batch(max_batch, segment.info.rows)
+        return Batcher._on(segment, 0, most, _checks.seconds("max_wait", max_wait))
+
+    def finish(self) -> None:
+        """End the channel: the batcher's loop stops, and clients raise `Closed`."""
+        self._attached().core.finish()
+
+
+def create_channel(
+    name: str | None, specs: Sequence[Spec | None], clients: int, rows: int, **more: int
+) -> Segment:
+    try:
+        return _segment.create(name, _core.CHANNEL, specs, lanes=clients, rows=rows, **more)
+    except ValueError as error:
+        raise ValueError(f"clients={clients} with rows={rows or None}: {error}") from None

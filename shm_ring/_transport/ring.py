@@ -1,0 +1,125 @@
+"""The transport: `Ring` and its two ends."""
+
+import errno
+import pickle
+from typing import Any, Self
+
+from .. import _checks, _core
+from .._errors import SegmentError, SpecError
+from .._records.example import read_example
+from .._records.spec import Spec
+from . import segment as _segment
+from .handle import Endpoint, NamedHandle
+from .segment import Segment
+
+_DEFAULT_BYTES = 1 << 20
+_RING_BUDGET = 3 << 20  # a larger ring is slower, as less of it stays in cache
+_LEAST_LANE_BUDGET = 256 << 10
+_MOST_DEFAULT_RECORDS = 1 << 14
+
+
+class Producer(Endpoint, _core.Producer):
+    """The writing end of a `Ring`; see `Ring.producer`.
+
+    >>> with Ring(0.0) as ring, ring.producer() as out:
+    ...     out.put(1.5)
+    ...     out.put_many([2.5, 3.5])
+    2
+    """
+
+    def _terms(self, segment: Segment) -> tuple[Any, ...]:
+        if segment.info.kind != _core.OBJECTS:
+            return (None,)
+        from multiprocessing.reduction import ForkingPickler
+
+        return (ForkingPickler.dumps,)
+
+
+class Consumer(Endpoint, _core.Consumer):
+    """The reading end of a `Ring`; see `Ring.consumer`. Iterating ends when the stream does.
+
+    >>> with Ring(object) as ring:
+    ...     with ring.producer() as out:
+    ...         out.put({"any": "object"})
+    ...     list(ring.consumer(expect=1))
+    [{'any': 'object'}]
+    """
+
+    def _terms(self, segment: Segment) -> tuple[Any, ...]:
+        return pickle.loads if segment.info.kind == _core.OBJECTS else None, *self._settings
+
+
+class Ring(NamedHandle):
+    """A queue in shared memory, from one or many producers to one consumer.
+
+    >>> import numpy as np
+    >>> with Ring({"obs": np.zeros(2, np.float32), "reward": 0.0}) as ring:
+    ...     ring.producer().put({"obs": [1, 2], "reward": 0.5})
+    ...     ring.consumer().get()["obs"]
+    array([1., 2.], dtype=float32)
+
+    Args:
+        example: One record: an array, scalar, CPU tensor or Gymnasium space, or dicts and tuples
+            of these. Or `bytes` for messages of any length, or `object` for anything that pickles.
+        capacity: Records per producer, or bytes per producer for `bytes` and `object`. The default
+            is 1 MiB for those, and otherwise 2 to 16,384 records: about 3 MiB in all.
+        producers: How many producers can be attached at once.
+        name: For `Ring.attach`. The default is a random one.
+    """
+
+    def __init__(
+        self,
+        example: Any,
+        *,
+        capacity: int | None = None,
+        producers: int = 1,
+        name: str | None = None,
+    ) -> None:
+        lanes = _checks.count("producers", producers, _core.MAX_LANES)
+        if name is not None:
+            _checks.segment_name(name)
+        if example is bytes or example is object:
+            kind = _core.BYTES if example is bytes else _core.OBJECTS
+            spec, default = None, _DEFAULT_BYTES
+        else:
+            kind, spec = _core.RECORDS, _spec_of(example)
+            budget = max(_RING_BUDGET // lanes, _LEAST_LANE_BUDGET)
+            default = min(max(budget // max(spec.nbytes, 1), 2), _MOST_DEFAULT_RECORDS)
+        size = default if capacity is None else capacity
+        size = _checks.count("capacity", size, _core.MAX_LANE_BYTES)
+        try:
+            self._hold(_segment.create(name, kind, [spec], lanes=lanes, capacity=size))
+        except ValueError as error:
+            raise ValueError(f"capacity={size:,} with producers={lanes}: {error}") from None
+        self._is_creator = True
+
+    @classmethod
+    def attach(cls, name: str) -> Self:
+        """Join the ring of this name, from any process of the same user."""
+        segment = _segment.attach(name)
+        if segment.info.kind == _core.CHANNEL:
+            raise SegmentError(errno.EINVAL, f"{name!r} is a channel: use Channel.attach")
+        return cls._on(segment)
+
+    def producer(self) -> Producer:
+        """Return a writing end. It takes its seat at first use, in whichever process that is."""
+        return Producer._on(self._attached())
+
+    def consumer(self, *, expect: int | None = None) -> Consumer:
+        """Return the reading end.
+
+        With `expect`, the stream ends once that many producers have come and closed.
+        """
+        expected = 0 if expect is None else _checks.count("expect", expect, 2**31 - 1)
+        return Consumer._on(self._attached(), expected)
+
+    def finish(self) -> None:
+        """End the stream: `put` raises `Closed`, and so does `get` once the ring is drained."""
+        self._attached().core.finish()
+
+
+def _spec_of(example: Any) -> Spec:
+    try:
+        return read_example("example", example).spec
+    except SpecError as error:
+        raise SpecError(f"{error}. Ring(object) carries anything that pickles") from None

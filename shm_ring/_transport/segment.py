@@ -1,0 +1,170 @@
+"""A segment as Python sees it: its specs, and how long its name lives."""
+
+import contextlib
+import errno
+import json
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _checks, _core
+from .._errors import SegmentError
+from .._records import tree as _tree
+from .._records.spec import Field, Slot, Spec
+from . import exit as _exit
+
+DIRECTORY = "/dev/shm"
+SIDES = 4
+
+
+class Segment:
+    """One mapping. In the creator it also owns the name, until `release()` or exit."""
+
+    _creator_pid: int | None = None
+    _codecs: tuple[_core.Codec | None, ...] = ()
+
+    def __init__(self, name: str, core: _core.Segment) -> None:
+        self.name = name
+        self.core = core
+        self.info = core.describe()
+        self.on_release: list[Callable[[], None]] = []
+        try:
+            trees = json.loads(self.info.text)
+            self.specs = tuple(self._read_spec(side, trees[side]) for side in range(SIDES))
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            raise SegmentError(
+                errno.EBADMSG, f"segment {name!r} is damaged: its spec is malformed"
+            ) from error
+
+    def _read_spec(self, side: int, data: Any) -> Spec | None:
+        fields = tuple(
+            Field(name.decode(), np.dtype(f"{kind}{size}"), shape)
+            for name, kind, size, shape, _ in self.core.fields(side).fields
+        )
+        if not fields:
+            return None
+        spec = Spec(_tree.from_json(data), fields)
+        if sum(node is None for node in _tree.walk(spec.tree)) != len(fields):
+            raise ValueError("the tree and the fields differ")
+        spec.plan()  # its named tuples can be made
+        return spec
+
+    def spec(self, side: int) -> Spec:
+        spec = self.specs[side]
+        assert spec is not None
+        return spec
+
+    @property
+    def codecs(self) -> tuple[_core.Codec | None, ...]:
+        # Python 3.11's cached_property has a lock, which a forked child could inherit held.
+        if not self._codecs:
+            self._codecs = tuple(
+                spec and _core.Codec(self.core, side, spec.plan(), spec.conform, Slot)
+                for side, spec in enumerate(self.specs)
+            )
+        return self._codecs
+
+    def keep(self) -> None:
+        """Note that another process may be on its way, so garbage collection must not unlink."""
+        if self._creator_pid == os.getpid():
+            _kept.add(self)
+
+    def release(self, getpid: Callable[[], int] = os.getpid) -> None:
+        """In the creator: end a channel, and give up the name."""
+        if self._creator_pid != getpid():
+            return
+        self._creator_pid = None
+        if self.info.kind == _core.CHANNEL:
+            self.core.finish()
+        self.core.unlink()
+        _kept.discard(self)
+        for callback in self.on_release:
+            callback()
+
+    def __del__(self) -> None:
+        self.release()
+
+
+_mapped: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
+_kept: set[Segment] = set()
+
+
+def _all_mapped() -> list[Segment]:
+    return [segment for ref in _mapped.valuerefs() if (segment := ref())]
+
+
+def _keep_all() -> None:
+    for segment in _all_mapped():
+        segment.keep()
+
+
+def _release_all() -> None:
+    for segment in _all_mapped():
+        segment.release()
+
+
+os.register_at_fork(before=_keep_all, after_in_child=_kept.clear)
+
+
+def names() -> list[str]:
+    """Return the name of every file that looks like a segment."""
+    prefix = _core.NAME_PREFIX
+    return sorted(file[len(prefix) :] for file in os.listdir(DIRECTORY) if file.startswith(prefix))
+
+
+def _sweep() -> None:
+    for name in names() if os.path.isdir(DIRECTORY) else ():
+        with contextlib.suppress(SegmentError, ValueError):  # gone already, or not ours
+            _core.sweep(name, True)
+
+
+def create(
+    name: str | None,
+    kind: int,
+    specs: Sequence[Spec | None],
+    *,
+    lanes: int,
+    readers: int = 1,
+    rows: int = 0,
+    capacity: int = 0,
+    store_bytes: int = 0,
+) -> Segment:
+    """Create a segment. A ValueError says that it would be past the limits."""
+    chosen = f"{os.getpid()}-{os.urandom(6).hex()}" if name is None else name
+    sides = [*specs, *[None] * (SIDES - len(specs))]
+    counts = tuple(len(spec.fields) if spec else 0 for spec in sides)
+    fields: list[tuple[str, str, int, tuple[int, ...]]] = [
+        (field.name, field.dtype.kind, field.dtype.itemsize, field.shape)
+        for spec in sides
+        for field in (spec.fields if spec else ())
+    ]
+    text = json.dumps([spec and spec.tree for spec in sides]).encode()
+    _sweep()
+    _exit.ensure(_release_all, _exit.AFTER_CHILDREN)
+    core = _core.create(
+        chosen, kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text
+    )
+    segment = Segment(chosen, core)
+    segment._creator_pid = os.getpid()
+    _mapped[segment.info.id] = segment
+    if name is not None:
+        segment.keep()
+    return segment
+
+
+def attach(name: str) -> Segment:
+    """Map whichever segment has the name now."""
+    return Segment(name, _core.attach(_checks.segment_name(name)))
+
+
+def find(name: str, identity: int) -> Segment:
+    """Return this very segment, and share its mapping within the process."""
+    segment = _mapped.get(identity) or attach(name)
+    if segment.info.id != identity:
+        raise SegmentError(
+            errno.ENOENT, f"this handle's segment is gone, and another has the name {name!r}"
+        )
+    return _mapped.setdefault(identity, segment)

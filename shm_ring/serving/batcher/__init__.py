@@ -1,0 +1,1 @@
+"""The side that runs the model, in a process or a thread."""

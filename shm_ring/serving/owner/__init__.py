@@ -1,0 +1,1 @@
+"""The side that calls `serve`: it starts the batchers, and holds the `Server`."""
