@@ -1,25 +1,54 @@
-"""What holds for every test: a time limit, seeded examples, and nothing left behind."""
+"""What holds for every test: a time limit, seeded examples, and nothing left behind.
+
+`make gpu` runs where pytest has no plugins, so nothing here needs more than pytest itself.
+"""
 
 import contextlib
+import faulthandler
 import gc
 import multiprocessing
 import os
+import signal
+import time
+from importlib.util import find_spec
+from pathlib import Path
 
-import psutil
 import pytest
-from hypothesis import HealthCheck, settings
 
+import isolation
 from support import START_METHODS, segments
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=40,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("timeout"):
+        parser.addini("timeout", "the seconds after which a test ends the run")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return len(os.sched_getaffinity(0)) if isolation.is_allowed() else 0
+
+
+def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isolation.is_allowed():
+        isolation.own_dev_shm()
+    elif not hasattr(config, "workerinput"):
+        isolation.wait_for_turn()
 
 
 def pytest_runtest_setup(item):
@@ -29,18 +58,35 @@ def pytest_runtest_setup(item):
             pytest.skip("torch sees no CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def time_limit_without_the_plugin(pytestconfig):
+    if pytestconfig.pluginmanager.hasplugin("timeout"):
+        yield
+        return
+    faulthandler.dump_traceback_later(float(pytestconfig.getini("timeout")), exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
 def _descendants():
     """Return the running ones, without multiprocessing's own long-lived helpers."""
-    found = set()
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            command = " ".join(process.cmdline())
-            helper = process.ppid() == os.getpid() and (
-                "resource_tracker import" in command or "forkserver import" in command
-            )
-            if not helper and process.status() != psutil.STATUS_ZOMBIE:
-                found.add(process)
-    return found
+    children = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            state, parent = (folder / "stat").read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                children.setdefault(int(parent), []).append(int(folder.name))
+    found = list(children.get(os.getpid(), ()))
+    helpers = set(filter(_is_helper, found))
+    for pid in found:
+        found += children.get(pid, ())
+    return set(found) - helpers
+
+
+def _is_helper(pid):
+    with contextlib.suppress(OSError):
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        return b"resource_tracker import" in command or b"forkserver import" in command
 
 
 @pytest.fixture(autouse=True)
@@ -49,10 +95,12 @@ def nothing_left_behind():
     yield
     if segments() - segments_before:
         gc.collect()
-    _, running = psutil.wait_procs(_descendants() - processes_before, timeout=2)
-    for process in running:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    deadline = time.monotonic() + 5
+    while (running := _descendants() - processes_before) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for pid in running:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     assert not running, "the test left processes running"
     assert not segments() - segments_before, "the test left segments in /dev/shm"
 
