@@ -57,8 +57,11 @@ int shm_ring_open(const char *name, int role, shm_ring_endpoint **out)
         return sr_fail_segment(ENOMEM, "out of memory");
     *endpoint = (shm_ring_endpoint){.role = role, .busy = ATOMIC_FLAG_INIT};
     int status = sr_segment_attach(name, &endpoint->segment);
+    int64_t began = sr_os_now();
     if (!status)
-        status = take_seat[role](endpoint->segment, &endpoint->core);
+        do
+            status = take_seat[role](endpoint->segment, &endpoint->core);
+        while (status == SHM_RING_NO_SEAT && sr_seat_await(began, SR_NEVER));
     if (status) {
         shm_ring_close(endpoint);
         errno = sr_error_number();

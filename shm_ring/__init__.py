@@ -26,6 +26,7 @@ from ._errors import (
     Empty,
     Error,
     Full,
+    Misuse,
     NoSeat,
     PeerDied,
     RemoteError,
@@ -44,20 +45,33 @@ for _name in "handle", "ring", "channel", "client", "batcher":
     _sys.modules[f"shm_ring._{_name}"] = _sys.modules[f"shm_ring._transport.{_name}"]
 _sys.modules["shm_ring._tree"] = _sys.modules["shm_ring._records.tree"]
 
+# The names that cost an actor nothing until they are used, each with its module.
+_LAZY = {
+    "serve": ".serving.owner._serve",
+    "Server": ".serving.owner._server",
+    "Args": "._records.example",
+    "Ragged": "._records.example",
+    "Queue": "._queue",
+    "JoinableQueue": "._queue",
+    "get_context": "._queue",
+}
+
 if _TYPE_CHECKING:
     from .serving.owner._serve import serve
     from .serving.owner._server import Server
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "serve":
-            from .serving.owner._serve import serve
+        from importlib import import_module
 
-            return serve
-        if name == "Server":
-            from .serving.owner._server import Server
-
-            return Server
+        if name in _LAZY:
+            return getattr(import_module(_LAZY[name], __name__), name)
+        if name in ("vector", "sb3"):
+            return import_module(f".{name}", __name__)
+        if name == "__version__":
+            return import_module("importlib.metadata").version("shm-ring")
         raise AttributeError(f"module 'shm_ring' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -74,6 +88,7 @@ __all__ = [
     "Empty",
     "Error",
     "Full",
+    "Misuse",
     "NoSeat",
     "PeerDied",
     "Pending",

@@ -44,10 +44,9 @@ class SegmentError(Error, OSError):
 
 
 class Misuse(Error, RuntimeError):
-    """A call came at the wrong moment, or from a second thread. Catch it as `RuntimeError`."""
+    """A call came at the wrong moment, or from a second thread."""
 
 
 # Tracebacks show the names that users import.
 for _error in (Error, *Error.__subclasses__()):
-    if _error is not Misuse:
-        _error.__module__ = "shm_ring"
+    _error.__module__ = "shm_ring"

@@ -45,8 +45,7 @@ extern PyObject *errors[ERRORS];
 PyObject *raise_status(int status, enum error late);
 
 extern PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
-extern PyType_Spec segment_spec, codec_spec, endpoint_spec, loan_spec, producer_spec, consumer_spec,
-    client_spec, batcher_spec;
+extern PyType_Spec segment_spec, codec_spec, endpoint_spec, loan_spec, producer_spec, consumer_spec;
 extern PyMethodDef segment_functions[];
 PyObject *stream(PyObject *module, PyObject *args);
 
@@ -60,8 +59,18 @@ PyObject *segment_view(Segment *segment, PyArray_Descr *dtype, int dimensions, n
                        const char *data, bool writable);
 PyObject *segment_bytes(Segment *segment, const char *data, uint64_t size, bool writable);
 
-/* Makes the named tuples of report.c. */
+/* Filling the module. Types live as long as the process, and a list of constants ends with {0}. */
+struct constant {
+    const char *name;
+    long value;
+};
+/* clang-format off */
+#define CONSTANT(name) {#name, (long)SR_##name}
+/* clang-format on */
+bool add_constants(PyObject *module, const struct constant *constants);
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
 bool add_report_types(PyObject *module);
+bool add_channel(PyObject *module);
 
 /* The end of every tp_dealloc. */
 void free_object(PyObject *self);

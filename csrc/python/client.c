@@ -94,7 +94,7 @@ static PyObject *round_trip(Client *client, enum sr_operation operation, PyObjec
     Endpoint *self = &client->endpoint;
     struct timeout timeout;
     PyObject *result = NULL;
-    if (parse_timeout(seconds, &timeout) || endpoint_enter(self, &ROLE))
+    if (parse_timeout(seconds, &timeout) || endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
     if (operation == SR_SET_PARAMS && !self->codecs[SR_PARAMS])
         PyErr_SetString(errors[ERROR_MISUSE], "set_params() needs a server with params=");
@@ -135,7 +135,7 @@ static PyObject *submit(Client *client, PyObject *args)
     PyObject *request, *seconds;
     struct timeout timeout;
     if (!PyArg_ParseTuple(args, "OO", &request, &seconds) || parse_timeout(seconds, &timeout) ||
-        endpoint_enter(&client->endpoint, &ROLE))
+        endpoint_enter_within(&client->endpoint, &ROLE, &timeout))
         return NULL;
     int failed = send(client, SR_CALL, request, &timeout);
     client->claimed |= !failed;
@@ -163,7 +163,7 @@ static PyObject *result(Client *client, PyObject *args)
     PyObject *seconds, *reply = NULL;
     struct timeout timeout;
     if (!PyArg_ParseTuple(args, "KO", &serial, &seconds) || parse_timeout(seconds, &timeout) ||
-        endpoint_enter(self, &ROLE))
+        endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
     if (is_in_flight(client, serial))
         reply = receive(self, &timeout);

@@ -156,7 +156,7 @@ static PyObject *get(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
     if ((count || names) && (parse_arguments(&SIGNATURE, args, count, names, values) ||
                              (latest = PyObject_IsTrue(values[2])) < 0))
         return NULL;
-    if (parse_timeout(values[0], &timeout) || endpoint_enter(self, &ROLE))
+    if (parse_timeout(values[0], &timeout) || endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
     PyObject *result = receive(self, values[1] == Py_None ? NULL : values[1], latest, &timeout);
     endpoint_exit(self);
@@ -256,7 +256,7 @@ static PyObject *get_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
     Py_ssize_t most;
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
         parse_size(values[0], "count", 1, &most) || parse_timeout(values[1], &timeout) ||
-        endpoint_enter(self, &ROLE))
+        endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
     bool into_out = values[2] != Py_None;
     int failed = into_out && bind_out(self, values[2], true);

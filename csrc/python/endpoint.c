@@ -50,7 +50,7 @@ static int adopt_codecs(Endpoint *self, PyObject *codecs)
 }
 
 /* The Python class's _open() attaches, and returns (segment, codecs, pickler, *settings). */
-static int take_seat(Endpoint *self)
+static int take_seat(Endpoint *self, struct timeout *timeout)
 {
     PyObject *segment, *codecs, *pickler;
     long long settings[3] = {0};
@@ -68,14 +68,20 @@ static int take_seat(Endpoint *self)
         return -1;
     struct sr_endpoint *core = NULL;
     int status;
+    int64_t began = sr_os_now();
+    if (timeout && !timeout->deadline)
+        timeout->deadline = sr_deadline(timeout->seconds);
     Py_BEGIN_ALLOW_THREADS
-    status = self->role->take_seat(self->segment->core, settings, &core);
+    do
+        status = self->role->take_seat(self->segment->core, settings, &core);
+    while (status == SHM_RING_NO_SEAT &&
+           sr_seat_await(began, timeout ? timeout->deadline : SR_NEVER));
     Py_END_ALLOW_THREADS
     self->core = core;
     return endpoint_status(self, status) || endpoint_check(self);
 }
 
-int endpoint_enter_slowly(Endpoint *self, const struct role *role)
+int endpoint_enter_slowly(Endpoint *self, const struct role *role, struct timeout *timeout)
 {
     self->role = role;
     forget_parent(self);
@@ -92,7 +98,7 @@ int endpoint_enter_slowly(Endpoint *self, const struct role *role)
         return -1;
     }
     self->activity = CALLING;
-    if (!take_seat(self))
+    if (!take_seat(self, timeout))
         return 0;
     endpoint_free_seat(self);
     self->activity = IDLE;

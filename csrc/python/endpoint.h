@@ -36,16 +36,23 @@ struct Endpoint {
     PyObject *loan; /* borrowed; the one that is LENDING */
 };
 
-int endpoint_enter_slowly(Endpoint *self, const struct role *role);
+int endpoint_enter_slowly(Endpoint *self, const struct role *role, struct timeout *timeout);
 void endpoint_free_seat(Endpoint *self);
 int endpoint_raise_closed(Endpoint *self);
 
-static inline int endpoint_enter(Endpoint *self, const struct role *role)
+/* A wait for a seat counts against the timeout, which may be NULL. */
+static inline int endpoint_enter_within(Endpoint *self, const struct role *role,
+                                        struct timeout *timeout)
 {
     if (!self->core || self->activity != IDLE || self->forks != sr_os_forks)
-        return endpoint_enter_slowly(self, role);
+        return endpoint_enter_slowly(self, role, timeout);
     self->activity = CALLING;
     return 0;
+}
+
+static inline int endpoint_enter(Endpoint *self, const struct role *role)
+{
+    return endpoint_enter_within(self, role, NULL);
 }
 
 /* A close() from elsewhere, during the call, leaves the seat to be freed here. */

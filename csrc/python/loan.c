@@ -16,9 +16,9 @@ Loan *loan_new(Endpoint *endpoint, const struct loan_terms *terms, PyObject *tim
 static PyObject *enter(Loan *self, PyObject *Py_UNUSED(ignored))
 {
     Endpoint *endpoint = self->endpoint;
-    if (endpoint_enter(endpoint, self->terms->role))
-        return NULL;
     self->timeout.deadline = 0;
+    if (endpoint_enter_within(endpoint, self->terms->role, &self->timeout))
+        return NULL;
     self->cancelled = false;
     PyObject *views = endpoint->pickler
                           ? PyErr_Format(PyExc_TypeError, "a ring of objects has no slots to lend")

@@ -44,8 +44,7 @@ static int import_errors(void)
     return found == ERRORS ? 0 : -1;
 }
 
-/* The types live as long as the process. */
-static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base)
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base)
 {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
     return type && !PyModule_AddType(module, type) ? type : NULL;
@@ -58,35 +57,34 @@ static bool add_types(PyObject *module)
            (loan_type = add_type(module, &loan_spec, NULL)) &&
            (endpoint_type = add_type(module, &endpoint_spec, NULL)) &&
            add_type(module, &producer_spec, endpoint_type) &&
-           add_type(module, &consumer_spec, endpoint_type) &&
-           add_type(module, &client_spec, endpoint_type) &&
-           add_type(module, &batcher_spec, endpoint_type);
+           add_type(module, &consumer_spec, endpoint_type);
 }
 
-static bool add_constants(PyObject *module)
+bool add_constants(PyObject *module, const struct constant *constants)
 {
-#define CONSTANT(name)                                                                             \
-    {                                                                                              \
-        #name, (long)SR_##name                                                                     \
-    }
-    static const struct {
-        const char *name;
-        long value;
-    } CONSTANTS[] = {
-        CONSTANT(RECORDS),        CONSTANT(BYTES),          CONSTANT(OBJECTS),
-        CONSTANT(CHANNEL),        CONSTANT(REQUEST),        CONSTANT(REPLY),
-        CONSTANT(STATE),          CONSTANT(PARAMS),         CONSTANT(SET_PARAMS),
-        CONSTANT(GET_STATE),      CONSTANT(ROW_RESET),      CONSTANT(ROW_DEFAULT_PARAMS),
-        CONSTANT(MAX_LANES),      CONSTANT(MAX_READERS),    CONSTANT(MAX_ROWS),
-        CONSTANT(MAX_FIELDS),     CONSTANT(MAX_DIMENSIONS), CONSTANT(MAX_FIELD_NAME),
-        CONSTANT(MAX_NAME),       CONSTANT(MAX_LANE_BYTES), CONSTANT(ERROR_BYTES),
-        CONSTANT(EXACT_SIZES),    CONSTANT(LOCK_UPDATE),    CONSTANT(LOCK_UPDATE_QUEUE),
-        CONSTANT(LAYOUT_VERSION),
-    };
-    for (size_t i = 0; i < sizeof CONSTANTS / sizeof *CONSTANTS; i++)
-        if (PyModule_AddIntConstant(module, CONSTANTS[i].name, CONSTANTS[i].value))
+    for (; constants->name; constants++)
+        if (PyModule_AddIntConstant(module, constants->name, constants->value))
             return false;
-    return !PyModule_AddStringConstant(module, "NAME_PREFIX", SR_NAME_PREFIX);
+    return true;
+}
+
+static bool add_limits(PyObject *module)
+{
+    static const struct constant CONSTANTS[] = {
+        CONSTANT(RECORDS),
+        CONSTANT(BYTES),
+        CONSTANT(OBJECTS),
+        CONSTANT(MAX_LANES),
+        CONSTANT(MAX_FIELDS),
+        CONSTANT(MAX_DIMENSIONS),
+        CONSTANT(MAX_FIELD_NAME),
+        CONSTANT(MAX_NAME),
+        CONSTANT(MAX_LANE_BYTES),
+        CONSTANT(LAYOUT_VERSION),
+        {0},
+    };
+    return add_constants(module, CONSTANTS) &&
+           !PyModule_AddStringConstant(module, "NAME_PREFIX", SR_NAME_PREFIX);
 }
 
 static PyObject *set_sleep_bound(PyObject *Py_UNUSED(module), PyObject *seconds)
@@ -108,8 +106,8 @@ PyMODINIT_FUNC PyInit__core(void)
                                             .m_size = -1, .m_methods = functions};
     import_array();
     PyObject *module = import_errors() || intern_keywords() ? NULL : PyModule_Create(&definition);
-    if (module && add_types(module) && add_report_types(module) && add_constants(module) &&
-        !PyModule_AddFunctions(module, segment_functions))
+    if (module && add_types(module) && add_report_types(module) && add_limits(module) &&
+        add_channel(module) && !PyModule_AddFunctions(module, segment_functions))
         return module;
     Py_XDECREF(module);
     return NULL;

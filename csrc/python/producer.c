@@ -113,7 +113,7 @@ static PyObject *put(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
     struct timeout timeout;
     struct message message = {0};
     if (((count != 1 || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
-        parse_timeout(values[1], &timeout) || endpoint_enter(self, &ROLE))
+        parse_timeout(values[1], &timeout) || endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
     int failed = self->codecs[SR_REQUEST]
                      ? encode(self, values[0], false) || await_room(self, 1, &timeout) ||
@@ -216,7 +216,7 @@ static PyObject *put_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
     struct timeout timeout;
     Py_ssize_t sent = 0;
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
-        parse_timeout(values[1], &timeout) || endpoint_enter(self, &ROLE))
+        parse_timeout(values[1], &timeout) || endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
     int failed = check_stream(self) || (self->codecs[SR_REQUEST] ? put_records : put_messages)(
                                            self, values[0], &timeout, &sent);

@@ -143,17 +143,17 @@ static int no_seat(const struct sr_segment *segment, struct sr_place place)
 
 int sr_seat_take(const struct sr_segment *segment, struct sr_place *place, struct sr_lock *lock)
 {
-    int64_t give_up = sr_os_now() + SR_DYING_TIME;
-    for (;;) {
-        bool last_try = sr_os_now() > give_up;
-        int status = place->reader ? try_seat(segment, *place, lock)
-                                   : try_writer_seats(segment, place, lock);
-        if (status != SHM_RING_NO_SEAT)
-            return status;
-        if (last_try)
-            return no_seat(segment, *place);
-        sr_os_nap(10 * SR_MS);
-    }
+    int status =
+        place->reader ? try_seat(segment, *place, lock) : try_writer_seats(segment, place, lock);
+    return status == SHM_RING_NO_SEAT ? no_seat(segment, *place) : status;
+}
+
+bool sr_seat_await(int64_t began, int64_t deadline)
+{
+    int64_t left = (int64_t)sr_min(deadline, began + SR_DYING_TIME) - sr_os_now();
+    if (left > 0)
+        sr_os_nap((int64_t)sr_min(left, 10 * SR_MS));
+    return left > 0;
 }
 
 void sr_seat_leave(const struct sr_segment *segment, struct sr_place place, bool failed)

@@ -35,6 +35,10 @@ static inline struct sr_seat *sr_seat_at(const struct sr_segment *segment, struc
  * the reader's seat that `place` names. */
 int sr_seat_take(const struct sr_segment *segment, struct sr_place *place, struct sr_lock *lock);
 
+/* After SHM_RING_NO_SEAT: a holder that was just killed keeps its lock for a moment. Naps and
+ * returns true while another try is worth making, for tries that started at `began`. */
+bool sr_seat_await(int64_t began, int64_t deadline);
+
 /* Stores SR_SEAT_CLOSED or SR_SEAT_FAILED and tells the other side. The holder unlocks afterwards.
  */
 void sr_seat_leave(const struct sr_segment *segment, struct sr_place place, bool failed);

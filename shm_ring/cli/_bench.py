@@ -1,6 +1,7 @@
 """`shm-ring bench`."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -10,12 +11,23 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from shm_ring.bench import large_model, machine, report, serving, transport
+from shm_ring.bench import machine, report
 from shm_ring.bench.results import Result, Settings, missing
 
 from ._options import positive
 
-_SUITES: dict[str, tuple[Any, ...]] = {"transport": (transport,), "serving": (serving, large_model)}
+_MODULES = {
+    "transport": ("transport",),
+    "serving": ("serving", "large_model"),
+    "calls": ("calls",),
+    "vector": ("vector",),
+    "queue": ("queues",),
+}
+_SUITES: dict[str, list[Any]] = {
+    suite: [importlib.import_module(f"shm_ring.bench.{name}") for name in names]
+    for suite, names in _MODULES.items()
+    if importlib.util.find_spec(f"shm_ring.bench.{names[0]}")
+}
 _CASES = {name: part for parts in _SUITES.values() for part in parts for name in part.CASES}
 _LEGEND = (
     "lead: how many times better the first row is. CPU: of all processes, per message or step."

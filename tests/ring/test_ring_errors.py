@@ -2,7 +2,7 @@
 
 import doctest
 import errno
-import importlib
+import importlib.metadata
 import pickle
 import queue
 import traceback
@@ -22,6 +22,7 @@ ALSO = {
     "RemoteError": RuntimeError,
     "SpecError": ValueError,
     "NoSeat": RuntimeError,
+    "Misuse": RuntimeError,
     "SegmentError": OSError,
 }
 
@@ -68,3 +69,7 @@ def test_the_handles_have_no_public_name_beyond_the_contract():
 def test_the_examples_in_docstrings(module):
     results = doctest.testmod(importlib.import_module(module))
     assert results.attempted and not results.failed
+
+
+def test_the_version_is_the_installed_one():
+    assert shm_ring.__version__ == importlib.metadata.version("shm-ring")
