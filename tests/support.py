@@ -1,9 +1,11 @@
 """Helpers for tests with real processes. This imports no torch, so actors can import it."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -75,3 +77,32 @@ def run(command, patience=100, **options):
     )
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
+
+
+def signal_at_each_point(call):
+    """Repeat `call` with SIGINT one step later each time, until it ends undisturbed.
+
+    A step is a place where Python may run a handler: a function's entry, or a C function's return.
+    Yields the KeyboardInterrupt of each run, or None where the handler raised nothing.
+    """
+    for steps in itertools.count():
+        countdown = iter(range(steps, -1, -1))
+
+        def step(frame, event, argument, countdown=countdown):
+            if event in ("call", "c_return") and next(countdown, None) == 0:
+                signal.raise_signal(signal.SIGINT)
+
+        outcome = []  # holds the result, so that its finalizer adds no steps
+        try:
+            sys.setprofile(step)
+            outcome += [call()]
+        except KeyboardInterrupt as error:
+            interrupt = error
+        else:
+            interrupt = None
+        finally:
+            sys.setprofile(None)
+        outcome.clear()
+        if next(countdown, None) is not None:
+            return
+        yield interrupt
