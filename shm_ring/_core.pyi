@@ -26,6 +26,7 @@ MAX_NAME: int
 MAX_LANE_BYTES: int
 ERROR_BYTES: int
 EXACT_SIZES: int
+LATENCY_STEPS: int
 LOCK_UPDATE: int
 LOCK_UPDATE_QUEUE: int
 LAYOUT_VERSION: int
@@ -72,12 +73,15 @@ class Lane(NamedTuple):
 class Counters(NamedTuple):
     totals: list[int]
     sizes: list[int]
+    latencies: list[int]
 
 class Status(NamedTuple):
     finished: bool
     lanes_used: int
-    posted: int  # the newest version of the weights
-    version: int  # the one that every batcher runs
+    posted: int  # how often the weight store has been filled
+    version: int  # of the weights that every batcher runs
+    handled: int  # the last post that every batcher has dealt with
+    abort_text: str | None
 
 def create(
     name: str,
@@ -113,8 +117,14 @@ class Segment:
     def counters(self, reader: int, /) -> Counters: ...
     def status(self) -> Status: ...
     def creator_lives(self) -> bool: ...
-    def check_batchers(self) -> None:
-        """Raise Closed or PeerDied unless the channel and all of its batchers go on."""
+    def check_batchers(self, timeout: float | None = None, /) -> None:
+        """Raise Closed or PeerDied unless the channel and all of its batchers go on.
+
+        A server's owner first gets a moment, within `timeout`, to say how a batcher died.
+        """
+
+    def abort(self, text: str, /) -> None:
+        """In the creator: end the channel, so that everyone raises PeerDied with this text."""
 
     def finish(self) -> None: ...
     def unlink(self) -> None: ...
@@ -233,4 +243,8 @@ class Batcher(Endpoint):
         """Return its first position, its rows' flags, and its params or None to ask for state."""
 
     def _answer_control(self, state: Any, /) -> None: ...
-    def _adopt(self, version: int, /) -> None: ...
+    def _split(self, stage: int, /) -> bool:
+        """Give a batch of several requests back, as two halves that are gathered next."""
+
+    def _adopt(self, posted: int, version: int = ..., /) -> None:
+        """Note that this post is dealt with, and that replies now come from `version`."""

@@ -16,8 +16,10 @@ void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch)
     struct sr_callers *members = &batch->members;
     _Atomic uint64_t *counters = b->block->counters;
     int64_t began = sr_os_now();
-    while (b->calls.first && members->rows + b->calls.first->rows <= b->max_batch) {
-        struct sr_caller *caller = sr_callers_pop(&b->calls);
+    bool rerun = b->reruns.first;
+    struct sr_callers *queue = rerun ? &b->reruns : &b->calls;
+    while (queue->first && members->rows + queue->first->rows <= b->max_batch) {
+        struct sr_caller *caller = sr_callers_pop(queue);
         uint64_t first = members->rows;
         sr_record_unpack(&g->records[SR_REQUEST], caller->lane + g->request_at, batch->columns,
                          first, caller->rows);
@@ -26,17 +28,44 @@ void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch)
             for (uint32_t row = 0; row < caller->rows; row++)
                 batch->positions[first + row] = sr_batcher_position(b, caller) + row;
         }
-        if (caller->asked_at > 0 && caller->asked_at < began)
+        if (!rerun && caller->asked_at > 0 && caller->asked_at < began)
             sr_count(&counters[SR_COUNT_QUEUE_NS], (uint64_t)(began - caller->asked_at));
         sr_callers_push(members, caller);
+        if (rerun && caller->ends_rerun)
+            break;
     }
     b->due = false;
     batch->left_at = sr_os_now();
     sr_count(&counters[SR_COUNT_COPY_NS], (uint64_t)(batch->left_at - began));
+    if (rerun)
+        return;
     sr_count(&counters[SR_COUNT_REQUESTS], members->requests);
     sr_count(&counters[SR_COUNT_ROWS], members->rows);
     sr_count(&counters[SR_COUNT_BATCHES], 1);
     sr_count(&b->block->sizes[size_counter(members->rows)], 1);
+}
+
+bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch)
+{
+    struct sr_callers halves = batch->members;
+    uint32_t count = 0;
+    if (halves.requests < 2)
+        return false;
+    for (struct sr_caller *caller = halves.first; caller; caller = caller->next)
+        caller->ends_rerun = ++count == halves.requests / 2 || !caller->next;
+    while (b->reruns.first)
+        sr_callers_push(&halves, sr_callers_pop(&b->reruns));
+    b->reruns = halves;
+    batch->members = (struct sr_callers){0};
+    return true;
+}
+
+static unsigned latency_counter(uint64_t nanoseconds)
+{
+    uint64_t time = sr_max(nanoseconds, SR_LATENCY_STEPS);
+    unsigned shift = 60 - (unsigned)__builtin_clzll(time);
+    return (unsigned)sr_min(shift * SR_LATENCY_STEPS + (time >> shift) % SR_LATENCY_STEPS,
+                            SR_LATENCY_COUNTERS - 1);
 }
 
 /* One fence for all of them, and one system call for each 32 seats among which somebody sleeps. */
@@ -60,6 +89,10 @@ void sr_batcher_answer(struct sr_batcher *b, struct sr_callers *members, uint32_
     for (struct sr_caller *caller = members->first; caller; caller = caller->next) {
         atomic_store_explicit(&caller->block->version, b->version, memory_order_relaxed);
         atomic_store_explicit(&caller->block->error_bytes, error_bytes, memory_order_relaxed);
+        if (caller->operation == SR_CALL)
+            sr_count(
+                &b->block->latencies[latency_counter((uint64_t)now - (uint64_t)caller->asked_at)],
+                1);
         /* [answer] pairs with [collect]: the reply is visible before the count that closes it. */
         atomic_store_explicit(&caller->block->read, ++caller->answered, memory_order_release);
         caller->answered_at = now;
@@ -84,6 +117,7 @@ void sr_batcher_scatter(struct sr_batcher *b, struct sr_batch *batch, char *cons
     copy_time = copy_time < took ? copy_time : took;
     sr_count(&b->block->counters[SR_COUNT_FORWARD_NS], (uint64_t)(took - copy_time));
     sr_count(&b->block->counters[SR_COUNT_COPY_NS], (uint64_t)(copy_time + sr_os_now() - began));
+    sr_count(&b->block->counters[SR_COUNT_GOOD_BATCHES], 1);
     sr_batcher_answer(b, &batch->members, 0);
 }
 
@@ -96,6 +130,7 @@ void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *t
     size = sr_min(size, SR_ERROR_BYTES - 1);
     for (struct sr_caller *caller = batch->members.first; caller; caller = caller->next)
         memcpy(caller->lane + b->geometry->reply_at, text, size);
+    sr_count(&b->block->counters[SR_COUNT_ERRORS], batch->members.requests);
     sr_batcher_answer(b, &batch->members, (uint32_t)size);
 }
 

@@ -20,14 +20,17 @@ int sr_batcher_new(const struct sr_segment *segment, uint32_t index, uint64_t ma
     b->max_batch = max_batch;
     b->max_wait = max_wait;
     b->version = atomic_load(&b->block->version);
+    b->handled = atomic_load(&b->block->handled);
     return SHM_RING_OK;
 }
 
-void sr_batcher_adopt(struct sr_batcher *b, uint64_t version)
+void sr_batcher_adopt(struct sr_batcher *b, uint64_t posted, uint64_t version)
 {
-    /* [adopt]: the weight store has been read, so the next update may overwrite it. */
     b->version = version;
     atomic_store(&b->block->version, version);
+    b->handled = posted;
+    /* [adopt]: the weight store has been read, so the next update may overwrite it. */
+    atomic_store(&b->block->handled, posted);
 }
 
 static void open_new_lanes(struct sr_batcher *b)
@@ -113,8 +116,9 @@ static bool has_work(struct sr_batcher *b)
     uint32_t expected = scan(b);
     b->due = b->calls.first && (b->calls.rows >= b->max_batch || has_quorum(b, expected) ||
                                 b->now - b->first_noticed >= max_wait(b));
+    b->due |= b->reruns.first != NULL;
     /* Pairs with [post]: the weights are in the weight store before their version is. */
-    bool updated = atomic_load(&b->endpoint.segment->header->posted) != b->version;
+    bool updated = atomic_load(&b->endpoint.segment->header->posted) != b->handled;
     /* With no weight store there are no updates, and nobody would ever adopt this one. */
     if (updated && !b->geometry->plan.store_bytes)
         b->damaged = true;

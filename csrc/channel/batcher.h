@@ -35,7 +35,8 @@ struct sr_batcher {
     uint64_t max_batch;
     int64_t max_wait; /* or negative, to follow the tuner */
     struct sr_tuner tuner;
-    uint64_t version;
+    uint64_t version, handled;
+    struct sr_callers reruns;
     struct sr_callers calls, controls; /* a control request is any operation but SR_CALL */
     int64_t first_noticed, now;
     uint32_t opened;
@@ -63,8 +64,11 @@ void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *t
 /* Answers b->controls.first, with these columns if it asks for its state. */
 void sr_batcher_answer_control(struct sr_batcher *b, char *const *state);
 
-/* From now on, replies come from this version of the weights. */
-void sr_batcher_adopt(struct sr_batcher *b, uint64_t version);
+/* Gives a batch of several requests back, as two halves that are gathered next. */
+bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch);
+
+/* This post has been dealt with, and replies now come from this version of the weights. */
+void sr_batcher_adopt(struct sr_batcher *b, uint64_t posted, uint64_t version);
 
 static inline int64_t sr_batcher_position(const struct sr_batcher *b,
                                           const struct sr_caller *caller)

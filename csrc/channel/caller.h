@@ -14,7 +14,8 @@ struct sr_caller {
     int64_t asked_at, answered_at;
     uint32_t index, rows;
     enum sr_operation operation;
-    bool open; /* noticed, and not yet answered */
+    bool ends_rerun; /* it is the last of a half that is to run again */
+    bool open;       /* noticed, and not yet answered */
 };
 
 struct sr_callers {

@@ -101,13 +101,24 @@ static int batcher_gone(struct sr_endpoint *endpoint, bool probe)
     int status = sr_channel_check(segment, probe);
     if (status)
         return status;
-    return sr_reader_check(segment, endpoint->place.index % c->geometry->plan.readers, probe);
+    status = sr_reader_check(segment, endpoint->place.index % c->geometry->plan.readers, probe);
+    if (status != SHM_RING_PEER_DIED || !c->geometry->plan.store_bytes) {
+        c->death_seen_at = 0;
+        return status;
+    }
+    if (!c->death_seen_at)
+        c->death_seen_at = sr_os_now();
+    return sr_os_now() - c->death_seen_at < SR_OWNER_TIME ? SHM_RING_OK : status;
 }
 
 int sr_client_wait(struct sr_client *c, int64_t deadline)
 {
     static const struct sr_goal reply = {is_answered, batcher_gone};
     int status = sr_endpoint_wait(&c->endpoint, &reply, deadline);
+    if (status == SHM_RING_TIMEOUT && c->death_seen_at)
+        return sr_reader_check(c->endpoint.segment,
+                               c->endpoint.place.index % c->geometry->plan.readers, false)
+                   ?: status;
     if (status == SHM_RING_TIMEOUT)
         return sr_fail(status, "no reply from '%s' in time", c->endpoint.segment->name);
     return status;

@@ -25,7 +25,8 @@ struct sr_client {
     struct sr_doorbell batcher;
     uint64_t asked;
     int64_t version;
-    bool in_flight; /* submitted, and neither collected nor given up on */
+    int64_t death_seen_at; /* of a server's batcher, or 0 */
+    bool in_flight;        /* submitted, and neither collected nor given up on */
     enum sr_operation operation;
     uint32_t rows;
     uint8_t flags[]; /* for each row's next request; then, as many again, for the one in flight */

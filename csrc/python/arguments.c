@@ -74,8 +74,23 @@ int parse_size(PyObject *value, const char *name, Py_ssize_t least, Py_ssize_t *
     return -1;
 }
 
+static bool hides_values(PyObject *value)
+{
+    if (!PyArray_Check(value) || PyArray_CheckExact(value))
+        return false;
+    PyObject *ma = PyImport_ImportModule("numpy.ma");
+    PyObject *answer = ma ? PyObject_CallMethod(ma, "is_masked", "(O)", value) : NULL;
+    bool masked = answer != Py_False;
+    Py_XDECREF(answer);
+    Py_XDECREF(ma);
+    PyErr_Clear();
+    return masked;
+}
+
 PyObject *plain_view(PyObject *value)
 {
+    if (hides_values(value))
+        return NULL;
     if (PyArray_Check(value) && PyDataType_REFCHK(PyArray_DESCR((PyArrayObject *)value)))
         return NULL; /* its bytes are pointers */
     PyObject *view = PyMemoryView_FromObject(value);

@@ -204,6 +204,15 @@ static PyObject *fail(Batcher *self, PyObject *args)
     return leave(self, Py_NewRef(Py_None));
 }
 
+static PyObject *split(Batcher *self, PyObject *arg)
+{
+    uint32_t index;
+    if (parse_index(arg, STAGES, &index) || enter(self))
+        return NULL;
+    return leave(self,
+                 PyBool_FromLong(sr_batcher_split(core_of(self), &self->stages[index].batch)));
+}
+
 static PyObject *next_control(Batcher *self, PyObject *Py_UNUSED(ignored))
 {
     if (enter(self))
@@ -246,10 +255,10 @@ static PyObject *answer_control(Batcher *self, PyObject *state)
 
 static PyObject *adopt(Batcher *self, PyObject *args)
 {
-    unsigned long long version;
-    if (!PyArg_ParseTuple(args, "K", &version) || enter(self))
+    unsigned long long posted, version = 0;
+    if (!PyArg_ParseTuple(args, "K|K", &posted, &version) || enter(self))
         return NULL;
-    sr_batcher_adopt(core_of(self), version);
+    sr_batcher_adopt(core_of(self), posted, PyTuple_Size(args) > 1 ? version : posted);
     return leave(self, Py_NewRef(Py_None));
 }
 
@@ -272,6 +281,7 @@ static PyMethodDef methods[] = {
     {"_next", METHOD(next), METH_NOARGS, NULL},
     {"_scatter", METHOD(scatter), METH_VARARGS, NULL},
     {"_fail", METHOD(fail), METH_VARARGS, NULL},
+    {"_split", METHOD(split), METH_O, NULL},
     {"_next_control", METHOD(next_control), METH_NOARGS, NULL},
     {"_answer_control", METHOD(answer_control), METH_O, NULL},
     {"_adopt", METHOD(adopt), METH_VARARGS, NULL},

@@ -19,6 +19,7 @@ bool add_channel(PyObject *module)
         CONSTANT(MAX_ROWS),
         CONSTANT(ERROR_BYTES),
         CONSTANT(EXACT_SIZES),
+        CONSTANT(LATENCY_STEPS),
         CONSTANT(LOCK_UPDATE),
         CONSTANT(LOCK_UPDATE_QUEUE),
         {0},

@@ -56,6 +56,10 @@ static int read_field(Codec *self, struct node *node, PyObject *dtype, uint32_t 
 static int read_branch(struct node *node, PyObject *item)
 {
     PyObject *detail;
+    if (item == Py_None) {
+        node->kind = NODE_NONE;
+        return 0;
+    }
     if (!PyTuple_Check(item))
         return mismatch();
     if (!PyArg_ParseTuple(item, "nO", &node->children, &detail))
@@ -71,7 +75,7 @@ static int read_branch(struct node *node, PyObject *item)
 }
 
 /* The plan lists the tree in pre-order: a dtype for each field, and for each branch its number of
- * children with its keys, its named tuple type, or None. */
+ * children with its keys, its named tuple type, or None. A None in the record stands for itself. */
 static int read_plan(Codec *self, PyObject *plan)
 {
     Py_ssize_t count = PyList_Size(plan), open = 1;

@@ -13,7 +13,7 @@ enum { NO_ROWS = -1 };
 
 /* The tree, in pre-order. */
 struct node {
-    enum { NODE_FIELD, NODE_DICT, NODE_TUPLE } kind;
+    enum { NODE_FIELD, NODE_DICT, NODE_TUPLE, NODE_NONE } kind;
     Py_ssize_t children;
     PyObject *keys; /* of a dict */
     PyObject *type; /* of a named tuple */

@@ -28,6 +28,8 @@ static PyObject *visit(struct build *build)
     const struct node *node = build->node++;
     if (node->kind == NODE_FIELD)
         return build->make(build, node->field);
+    if (node->kind == NODE_NONE)
+        return Py_NewRef(Py_None);
     PyObject *branch = node->kind == NODE_TUPLE ? PyTuple_New(node->children)
                        : build->writable        ? PyObject_CallNoArgs(build->codec->slot_type)
                                                 : PyDict_New();

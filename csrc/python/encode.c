@@ -97,7 +97,7 @@ static bool store_integer(PyObject *value, const struct sr_field *field, char *s
 static enum fit take_value(struct walk *walk, uint32_t field, PyObject *value)
 {
     const struct column_type *type = &walk->codec->types[field];
-    if (PyArray_Check(value))
+    if (PyArray_CheckExact(value)) /* a subclass may have a mask */
         return take_array(walk, field, (PyArrayObject *)value);
     if (type->dimensions || walk->batched)
         return MISFIT;
@@ -142,6 +142,8 @@ static enum fit visit(struct walk *walk, PyObject *value)
     const struct node *node = walk->node++;
     if (node->kind == NODE_FIELD)
         return walk->take(walk, node->field, value);
+    if (node->kind == NODE_NONE)
+        return value == Py_None ? FITS : MISFIT;
     if (!is_branch(node, value))
         return MISFIT;
     enum fit fit = FITS;

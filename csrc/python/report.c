@@ -14,8 +14,9 @@ static const struct {
     [RECORD] = {"shm_ring._core.Record", {"fields", "size"}},
     [SEAT] = {"shm_ring._core.Seat", {"state", "taken", "lost", "pid"}},
     [LANE] = {"shm_ring._core.Lane", {"seat", "written", "read"}},
-    [COUNTERS] = {"shm_ring._core.Counters", {"totals", "sizes"}},
-    [STATUS] = {"shm_ring._core.Status", {"finished", "lanes_used", "posted", "version"}},
+    [COUNTERS] = {"shm_ring._core.Counters", {"totals", "sizes", "latencies"}},
+    [STATUS] = {"shm_ring._core.Status",
+                {"finished", "lanes_used", "posted", "version", "handled", "abort_text"}},
 };
 
 static PyTypeObject *types[REPORTS];
@@ -125,16 +126,25 @@ PyObject *segment_counters(Segment *self, PyObject *arg)
         return NULL;
     struct sr_reader_block *block = sr_segment_reader(self->core, index);
     PyObject *totals = build_counters(block->counters, SR_COUNTERS);
-    return totals ? report(COUNTERS, "NN", totals, build_counters(block->sizes, SR_SIZE_COUNTERS))
-                  : NULL;
+    PyObject *sizes = totals ? build_counters(block->sizes, SR_SIZE_COUNTERS) : NULL;
+    return report(COUNTERS, "NNN", totals, sizes,
+                  sizes ? build_counters(block->latencies, SR_LATENCY_COUNTERS) : NULL);
 }
 
 PyObject *segment_status(Segment *self, PyObject *Py_UNUSED(ignored))
 {
     const struct sr_segment *core = self->core;
-    uint64_t live = UINT64_MAX;
-    for (uint32_t i = 0; i < core->geometry.plan.readers; i++)
+    uint64_t live = UINT64_MAX, handled = UINT64_MAX;
+    char text[SR_MAX_ABORT_TEXT + 1];
+    for (uint32_t i = 0; i < core->geometry.plan.readers; i++) {
+        /* In the opposite order to [adopt], so that the version is as new as the post. */
+        handled = sr_min(handled, atomic_load(&sr_segment_reader(core, i)->handled));
         live = sr_min(live, atomic_load(&sr_segment_reader(core, i)->version));
-    return report(STATUS, "NIKK", PyBool_FromLong(sr_segment_finished(core)),
-                  sr_segment_lanes_used(core), (ull)atomic_load(&core->header->posted), (ull)live);
+    }
+    PyObject *abort_text = sr_stream_abort_text(core, text)
+                               ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace")
+                               : Py_NewRef(Py_None);
+    return report(STATUS, "NIKKKN", PyBool_FromLong(sr_segment_finished(core)),
+                  sr_segment_lanes_used(core), (ull)atomic_load(&core->header->posted), (ull)live,
+                  (ull)handled, abort_text);
 }

@@ -123,12 +123,44 @@ static PyObject *creator_lives(Segment *self, PyObject *Py_UNUSED(ignored))
     return PyBool_FromLong(sr_os_is_locked(self->core->fd, SR_LOCK_CREATOR));
 }
 
-static PyObject *check_batchers(Segment *self, PyObject *Py_UNUSED(ignored))
+static int batchers_gone(const struct sr_segment *core)
 {
-    int result = sr_channel_check(self->core, true);
-    for (uint32_t i = 0; !result && i < self->core->geometry.plan.readers; i++)
-        result = sr_reader_check(self->core, i, true);
-    return result ? raise_status(result, ERROR_TIMEOUT) : Py_NewRef(Py_None);
+    int status = sr_channel_check(core, true);
+    for (uint32_t i = 0; !status && i < core->geometry.plan.readers; i++)
+        status = sr_reader_check(core, i, true);
+    return status;
+}
+
+static bool owner_may_speak(const struct sr_segment *core, int status)
+{
+    return status == SHM_RING_PEER_DIED && core->geometry.plan.store_bytes &&
+           !sr_segment_finished(core) && sr_os_is_locked(core->fd, SR_LOCK_CREATOR);
+}
+
+static PyObject *check_batchers(Segment *self, PyObject *args)
+{
+    PyObject *seconds = Py_None;
+    struct timeout timeout;
+    if (!PyArg_ParseTuple(args, "|O", &seconds) || parse_timeout(seconds, &timeout))
+        return NULL;
+    int64_t until = (int64_t)sr_min(sr_deadline(timeout.seconds), sr_os_now() + SR_OWNER_TIME);
+    int status;
+    while (owner_may_speak(self->core, status = batchers_gone(self->core)) && sr_os_now() < until) {
+        Py_BEGIN_ALLOW_THREADS
+        sr_os_nap(2 * SR_MS);
+        Py_END_ALLOW_THREADS
+    }
+    return status ? raise_status(status, ERROR_TIMEOUT) : Py_NewRef(Py_None);
+}
+
+static PyObject *abort_stream(Segment *self, PyObject *text)
+{
+    PyObject *bytes = PyUnicode_AsEncodedString(text, "utf-8", "backslashreplace");
+    if (!bytes)
+        return NULL;
+    sr_stream_abort(self->core, PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes));
+    Py_DECREF(bytes);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *finish(Segment *self, PyObject *Py_UNUSED(ignored))
@@ -157,7 +189,8 @@ static PyMethodDef methods[] = {
     {"counters", METHOD(segment_counters), METH_O, NULL},
     {"status", METHOD(segment_status), METH_NOARGS, NULL},
     {"creator_lives", METHOD(creator_lives), METH_NOARGS, NULL},
-    {"check_batchers", METHOD(check_batchers), METH_NOARGS, NULL},
+    {"check_batchers", METHOD(check_batchers), METH_VARARGS, NULL},
+    {"abort", METHOD(abort_stream), METH_O, NULL},
     {"finish", METHOD(finish), METH_NOARGS, NULL},
     {"unlink", METHOD(unlink_name), METH_NOARGS, NULL},
     {"unlink_if_orphaned", METHOD(unlink_if_orphaned), METH_NOARGS, NULL},

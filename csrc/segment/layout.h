@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 #define SR_MAGIC UINT64_C(0x676e69725f6d6873) /* "shm_ring" */
-#define SR_LAYOUT_VERSION 1
+#define SR_LAYOUT_VERSION 2
 #define SR_LINE _Alignas(128)
 
 #define SR_MAX_LANE_BYTES (UINT64_C(1) << 36)
@@ -24,6 +24,7 @@ enum {
     SR_MAX_DIMENSIONS = 16,
     SR_MAX_FIELD_NAME = 255,
     SR_MAX_TEXT = 4 << 20,
+    SR_MAX_ABORT_TEXT = 255,
 };
 
 /* The bytes of the file that are locked. The first two keep their meaning in every layout version,
@@ -67,13 +68,16 @@ struct sr_identity {
     struct sr_plan plan;
 };
 
+enum sr_ending { SR_RUNNING, SR_FINISHED, SR_ABORTED };
+
 struct sr_header {
     _Atomic uint64_t magic;
     struct sr_identity identity;
-    SR_LINE _Atomic uint32_t finished;
+    SR_LINE _Atomic uint32_t finished; /* an sr_ending; the first to set it wins */
     _Atomic uint32_t events;     /* a hint: it changes after finish and after a seat is left */
     _Atomic uint32_t lanes_used; /* no lane at or past this was ever taken */
-    _Atomic uint64_t posted;     /* the version of the weights in the weight store */
+    _Atomic uint64_t posted;     /* how often the weight store has been filled */
+    char abort_text[SR_MAX_ABORT_TEXT + 1]; /* the creator's, written before SR_ABORTED */
     SR_LINE _Atomic uint64_t tickets;
     SR_LINE _Atomic uint32_t bells[SR_MAX_LANES / 32]; /* a futex for each 32 writers */
 };
@@ -81,12 +85,17 @@ struct sr_header {
 struct sr_seat {
     _Atomic uint64_t word;          /* see seat.h */
     _Atomic uint32_t pid, lost_pid; /* for messages only */
+    _Atomic uint32_t lost_raised;   /* likewise: it left by an exception */
     _Atomic uint32_t reported;      /* losses that a consumer has told of */
     _Atomic uint32_t sleep;         /* see doorbell.h */
 };
 
 /* Batches of up to SR_EXACT_SIZES rows have a counter each; then one per power of two. */
 enum { SR_EXACT_SIZES = 256, SR_SIZE_COUNTERS = SR_EXACT_SIZES + 21 };
+
+/* Latencies have eight counters to each doubling of their nanoseconds. */
+enum { SR_LATENCY_STEPS = 8, SR_LATENCY_COUNTERS = 42 * SR_LATENCY_STEPS };
+
 enum sr_counter {
     SR_COUNT_REQUESTS,
     SR_COUNT_ROWS,
@@ -94,6 +103,9 @@ enum sr_counter {
     SR_COUNT_QUEUE_NS,
     SR_COUNT_COPY_NS,
     SR_COUNT_FORWARD_NS,
+    SR_COUNT_ERRORS,
+    SR_COUNT_RESTARTS,
+    SR_COUNT_GOOD_BATCHES,
     SR_COUNTERS
 };
 
@@ -101,8 +113,10 @@ struct sr_reader_block {
     SR_LINE struct sr_seat seat;
     _Atomic uint32_t bell;
     SR_LINE _Atomic uint64_t version; /* of the weights that this batcher runs */
+    _Atomic uint64_t handled;         /* the last of header->posted that it has dealt with */
     _Atomic uint64_t counters[SR_COUNTERS];
     _Atomic uint64_t sizes[SR_SIZE_COUNTERS];
+    _Atomic uint64_t latencies[SR_LATENCY_COUNTERS];
 };
 
 /* In a channel a lane holds one request and its reply: `written` counts the requests, `read` the

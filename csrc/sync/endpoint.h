@@ -72,6 +72,15 @@ int sr_channel_check(const struct sr_segment *segment, bool probe); /* it ends w
 /* Ends the stream for everyone. Any process may call it, with or without a seat. */
 void sr_stream_finish(const struct sr_segment *segment);
 
+/* The creator ends it as a death: whoever waits gets SHM_RING_PEER_DIED, with this text. */
+void sr_stream_abort(const struct sr_segment *segment, const char *text, size_t size);
+
+/* Returns false unless the stream was aborted. */
+bool sr_stream_abort_text(const struct sr_segment *segment, char text[SR_MAX_ABORT_TEXT + 1]);
+
+/* How long a server's owner gets to say how its batcher died, before others say what they saw. */
+#define SR_OWNER_TIME (300 * SR_MS)
+
 /* When a timeout that starts now ends; a negative one never does. */
 static inline int64_t sr_deadline(double seconds)
 {

@@ -33,13 +33,14 @@ struct sr_seat_view sr_seat_read(const struct sr_segment *segment, struct sr_pla
 }
 
 /* Counts the holder of `word` as lost, unless the word has moved on. */
-static void record_loss(struct sr_seat *seat, uint64_t word)
+static void record_loss(struct sr_seat *seat, uint64_t word, bool raised)
 {
     struct sr_seat_view view = unpack(word);
     uint32_t pid = atomic_load(&seat->pid);
     if (view.state != SR_SEAT_ATTACHED || atomic_load(&seat->word) != word)
         return;
     atomic_store(&seat->lost_pid, pid);
+    atomic_store(&seat->lost_raised, raised);
     atomic_compare_exchange_strong(&seat->word, &word,
                                    pack(SR_SEAT_FAILED, view.taken, view.lost + 1));
 }
@@ -49,7 +50,7 @@ struct sr_seat_view sr_seat_probe(const struct sr_segment *segment, struct sr_pl
     struct sr_seat *seat = sr_seat_at(segment, place);
     uint64_t word = atomic_load(&seat->word);
     if (unpack(word).state == SR_SEAT_ATTACHED && !sr_os_is_locked(segment->fd, lock_byte(place)))
-        record_loss(seat, word);
+        record_loss(seat, word, false);
     return sr_seat_read(segment, place);
 }
 
@@ -91,7 +92,7 @@ static int try_seat(const struct sr_segment *segment, struct sr_place place, str
     }
     /* The lock was free, so a holder that the word still shows is dead. Once that is recorded, here
      * or by a probe, nobody else writes the word. */
-    record_loss(seat, atomic_load(&seat->word));
+    record_loss(seat, atomic_load(&seat->word), false);
     struct sr_seat_view view = sr_seat_read(segment, place);
     atomic_store(&seat->pid, sr_os_pid());
     atomic_store(&seat->word, pack(SR_SEAT_ATTACHED, view.taken + 1, view.lost));
@@ -164,7 +165,7 @@ void sr_seat_leave(const struct sr_segment *segment, struct sr_place place, bool
     if (view.state != SR_SEAT_ATTACHED)
         return;
     if (failed)
-        record_loss(seat, word);
+        record_loss(seat, word, true);
     else
         atomic_store(&seat->word, pack(SR_SEAT_CLOSED, view.taken, view.lost));
     atomic_fetch_add(&segment->header->events, 1);

@@ -43,6 +43,12 @@ bool sr_seat_await(int64_t began, int64_t deadline);
  */
 void sr_seat_leave(const struct sr_segment *segment, struct sr_place place, bool failed);
 
+/* How the seat's last lost holder ended, for a message. */
+static inline const char *sr_seat_fate(struct sr_seat *seat)
+{
+    return atomic_load(&seat->lost_raised) ? "ended by an exception" : "was killed or crashed";
+}
+
 /* The word as it stands. */
 struct sr_seat_view sr_seat_read(const struct sr_segment *segment, struct sr_place place);
 

@@ -1,13 +1,14 @@
 """Which values may go into which field."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .._checks import brief
 from .._errors import SpecError
-from .tree import where
+from .tree import MAX_DEPTH, where
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -16,14 +17,38 @@ NUMERIC = "biufc"
 # Every float type holds every integer up to this.
 _ALWAYS_EXACT = 2048
 
+_UNMASKED = {int, float, bool, np.ndarray}
+_FLAT = str, bytes, bytearray, memoryview, range
+
 
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def refuse_masked(name: str, value: Any) -> None:
+    """Raise SpecError if the value, or one in its lists, has masked entries: no mask travels."""
+    masked = sys.modules.get("numpy.ma")
+    if masked and type(value) is not np.ndarray and _is_masked(masked, value, 0):
+        raise SpecError(
+            f"{where(name)}: some values are masked, and the mask would be lost: "
+            "send filled() values, and the mask as a field of its own"
+        )
+
+
+def _is_masked(masked: Any, value: Any, depth: int) -> bool:
+    if isinstance(value, masked.MaskedArray):
+        return value.dtype.kind in NUMERIC and bool(masked.is_masked(value))
+    if not isinstance(value, Sequence) or isinstance(value, _FLAT) or depth > MAX_DEPTH:
+        return False
+    if set(map(type, value)) <= _UNMASKED:
+        return False
+    return any(_is_masked(masked, item, depth + 1) for item in value)
+
+
 def as_array(name: str, value: Any) -> Array:
     """Return the value as an array of numbers. Where no dtype holds them all, they are objects."""
+    refuse_masked(name, value)
     try:
         plain = _without_tensors(name, value) if "torch" in sys.modules else value
         array = np.asarray(plain)

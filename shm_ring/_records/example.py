@@ -19,9 +19,12 @@ class Example(NamedTuple):
     values: list[Array]  # one for each field
 
 
-def read_example(argument: str, example: Any) -> Example:
-    """Describe `example`, or raise a SpecError that names the argument it came as."""
-    reader = _Reader()
+def read_example(argument: str, example: Any, *, allow_none: bool = False) -> Example:
+    """Describe `example`, or raise a SpecError that names the argument it came as.
+
+    With `allow_none`, a None in a dict or tuple stands for itself, and takes no field.
+    """
+    reader = _Reader(allow_none)
     try:
         tree = reader.read(example, "", 0)
         if not reader.fields:
@@ -32,13 +35,16 @@ def read_example(argument: str, example: Any) -> Example:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, allow_none: bool) -> None:
+        self.allow_none = allow_none
         self.fields: list[Field] = []
         self.values: list[Array] = []
         self.branches = 0
 
     def read(self, value: Any, path: str, depth: int) -> _tree.Tree:
         value = _unwrap_space(value, path)
+        if value is None and self.allow_none:
+            return _tree.NONE
         if not isinstance(value, Mapping | tuple):
             self.read_field(value, path)
             return None

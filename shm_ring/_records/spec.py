@@ -9,7 +9,7 @@ import numpy as np
 
 from .._errors import SpecError
 from . import tree as _tree
-from .convert import as_array, convert, is_tensor
+from .convert import as_array, convert, is_tensor, refuse_masked
 
 
 class Field(NamedTuple):
@@ -45,6 +45,8 @@ class Spec(NamedTuple):
         return [
             next(dtypes)
             if node is None
+            else None
+            if node.is_none
             else (len(node.children), _tree.class_of(node.named) if node.named else node.keys)
             for node in _tree.walk(self.tree)
         ]
@@ -110,7 +112,10 @@ class Slot(dict[_tree.Key, Any]):
     __slots__ = ()
 
     def __setitem__(self, key: _tree.Key | EllipsisType, value: Any) -> None:
-        _write_through(self if isinstance(key, EllipsisType) else self[key], value)
+        if isinstance(key, EllipsisType):
+            self.update(value)
+        else:
+            _write_through(str(key), self[key], value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.copy(),)
@@ -124,11 +129,12 @@ class Slot(dict[_tree.Key, Any]):
         return self
 
 
-def _write_through(target: Any, value: Any) -> None:
+def _write_through(name: str, target: Any, value: Any) -> None:
     if isinstance(target, Slot):
         target.update(value)
     elif isinstance(target, tuple):
         for inner, item in zip(target, value, strict=True):
-            _write_through(inner, item)
+            _write_through(name, inner, item)
     elif target is not value:
+        refuse_masked(name, value)
         target[...] = value

@@ -27,6 +27,7 @@ class Branch(NamedTuple):
     children: tuple["Branch | None", ...]
     keys: tuple[Key, ...] | None = None
     named: Named | None = None
+    is_none: bool = False  # it stands for None, and has no children
 
     @property
     def labels(self) -> tuple[Key, ...]:
@@ -36,6 +37,8 @@ class Branch(NamedTuple):
 
 
 Tree: TypeAlias = Branch | None
+
+NONE = Branch((), is_none=True)
 
 _classes: dict[Named, type] = {}
 
@@ -82,6 +85,10 @@ def flatten(tree: Tree, value: Any, path: str = "", *, in_order: bool = False) -
     """
     if tree is None:
         return [value]
+    if tree.is_none:
+        if value is not None:
+            raise SpecError(f"{where(path)}: expected None, got {type(value).__name__}")
+        return []
     if tree.keys is None:
         items = _tuple_items(tree, value, path, in_order)
     else:
@@ -131,6 +138,8 @@ def _tuple_items(tree: Branch, value: Any, path: str, in_order: bool) -> Any:
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)
+    if tree.is_none:
+        return None
     items = [unflatten(child, leaves) if child else next(leaves) for child in tree.children]
     if tree.keys is not None:
         return dict(zip(tree.keys, items, strict=True))
@@ -148,7 +157,9 @@ def from_json(data: Any, depth: int = 0) -> Tree:
     """Undo `json.dumps(tree)`. The data is untrusted: rubbish raises ValueError or TypeError."""
     if data is None:
         return None
-    children, keys, named = data
+    children, keys, named, is_none = data
+    if is_none:
+        return NONE
     if depth >= MAX_DEPTH or not isinstance(children, list):
         raise ValueError("bad nesting")
     if named is not None:

@@ -13,6 +13,7 @@ from .batcher import Batcher
 from .client import Client
 from .handle import NamedHandle
 from .segment import Segment
+from .stats import Stats, read_stats
 
 
 class Channel(NamedHandle):
@@ -47,14 +48,20 @@ class Channel(NamedHandle):
         lanes, most_rows = _checks.seats(clients, rows)
         if name is not None:
             _checks.segment_name(name)
-        specs = [read_example("request", request).spec, read_example("reply", reply).spec]
+        specs = [
+            read_example("request", request).spec,
+            read_example("reply", reply, allow_none=True).spec,
+        ]
         self._hold(create_channel(name, specs, lanes, most_rows))
         self._is_creator = True
 
     @classmethod
-    def attach(cls, name: str) -> Self:
-        """Join the channel or server of this name, from any process of the same user."""
-        segment = _segment.attach(name)
+    def attach(cls, name: str, *, timeout: float | None = 0) -> Self:
+        """Join the channel or server of this name, from any process of the same user.
+
+        It waits up to `timeout` for the name to appear.
+        """
+        segment = _segment.attach(name, timeout)
         if segment.info.kind != _core.CHANNEL:
             raise SegmentError(errno.EINVAL, f"{name!r} is a ring: use Ring.attach")
         return cls._on(segment)
@@ -75,6 +82,10 @@ class Channel(NamedHandle):
             raise NoSeat(f"{self._name!r} belongs to a server, which has its own batcher")
         most = _checks.max_batch(max_batch, segment.info.rows)
         return Batcher._on(segment, 0, most, _checks.seconds("max_wait", max_wait))
+
+    def stats(self) -> Stats:
+        """Return a dict of counts and times since the start, as `Server.stats` does."""
+        return read_stats(self._attached())
 
     def finish(self) -> None:
         """End the channel: the batcher's loop stops, and clients raise `Closed`."""

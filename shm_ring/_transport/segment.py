@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import json
+import math
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,9 +69,14 @@ class Segment:
             )
         return self._codecs
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether this process owns the name."""
+        return self._creator_pid == os.getpid()
+
     def keep(self) -> None:
         """Note that another process may be on its way, so garbage collection must not unlink."""
-        if self._creator_pid == os.getpid():
+        if self.is_ours:
             _kept.add(self)
 
     def release(self, getpid: Callable[[], int] = os.getpid) -> None:
@@ -115,10 +122,27 @@ def names() -> list[str]:
     return sorted(file[len(prefix) :] for file in os.listdir(DIRECTORY) if file.startswith(prefix))
 
 
-def _sweep() -> None:
-    for name in names() if os.path.isdir(DIRECTORY) else ():
-        with contextlib.suppress(SegmentError, ValueError):  # gone already, or not ours
-            _core.sweep(name, True)
+class _Sweeper:
+    """Removes abandoned segments: at each creation while there are few, and else less often."""
+
+    _FILES_PER_CREATION = 12
+    _debt = 0  # in files opened; listing a name costs a small part of that
+
+    def __call__(self) -> None:
+        self._debt -= self._FILES_PER_CREATION
+        if self._debt <= 0:
+            self.now()
+
+    def now(self) -> None:
+        listed = names() if os.path.isdir(DIRECTORY) else []
+        others = set(listed) - {segment.name for segment in _all_mapped() if segment.is_ours}
+        self._debt = len(others) + len(listed) // 16
+        for name in others:
+            with contextlib.suppress(SegmentError, ValueError):  # gone already, or not ours
+                _core.sweep(name, True)
+
+
+_sweep = _Sweeper()
 
 
 def create(
@@ -144,9 +168,14 @@ def create(
     text = json.dumps([spec and spec.tree for spec in sides]).encode()
     _sweep()
     _exit.ensure(_release_all, _exit.AFTER_CHILDREN)
-    core = _core.create(
-        chosen, kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text
-    )
+    plan = kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text
+    try:
+        core = _core.create(chosen, *plan)
+    except SegmentError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        _sweep.now()
+        core = _core.create(chosen, *plan)
     segment = Segment(chosen, core)
     segment._creator_pid = os.getpid()
     _mapped[segment.info.id] = segment
@@ -155,9 +184,20 @@ def create(
     return segment
 
 
-def attach(name: str) -> Segment:
-    """Map whichever segment has the name now."""
-    return Segment(name, _core.attach(_checks.segment_name(name)))
+def attach(name: str, timeout: float | None = 0) -> Segment:
+    """Map whichever segment has the name now, or is the first to have it within `timeout`."""
+    _checks.segment_name(name)
+    seconds = None if timeout == math.inf else _checks.seconds("timeout", timeout)
+    began = time.monotonic()
+    while True:
+        try:
+            return Segment(name, _core.attach(name))
+        except SegmentError as error:
+            waited = time.monotonic() - began
+            left = math.inf if seconds is None else seconds - waited
+            if error.errno != errno.ENOENT or left <= 0:
+                raise
+        time.sleep(min(left, 0.001 + waited / 10, 0.05))
 
 
 def find(name: str, identity: int) -> Segment:

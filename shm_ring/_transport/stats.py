@@ -1,5 +1,7 @@
 """A channel's counters, read from its segment without a seat."""
 
+import bisect
+import itertools
 from typing import TypedDict
 
 from .. import _core
@@ -23,15 +25,19 @@ class Stats(TypedDict):
     clients_attached: int
     clients_lost: int
     version: int
+    errors: int  # requests that failed
+    restarts: int
+    latency_p50: float  # from a request to its reply, to within 6%
+    latency_p99: float
 
 
 def read_stats(segment: Segment) -> Stats:
     core = segment.core
     counters = [core.counters(index) for index in range(segment.info.readers)]
-    totals, sizes = (
+    totals, sizes, latencies = (
         [sum(column) for column in zip(*part, strict=True)] for part in zip(*counters, strict=True)
     )
-    requests, rows, batches, queue_ns, copy_ns, forward_ns = totals
+    requests, rows, batches, queue_ns, copy_ns, forward_ns, errors, restarts, _ = totals
     status = core.status()
     seats = [core.lane(index).seat for index in range(status.lanes_used)]
     exact = _core.EXACT_SIZES
@@ -47,4 +53,22 @@ def read_stats(segment: Segment) -> Stats:
         clients_attached=sum(SEAT_STATES[seat.state] == "attached" for seat in seats),
         clients_lost=sum(seat.lost for seat in seats),
         version=status.version,
+        errors=errors,
+        restarts=restarts,
+        latency_p50=_quantile(latencies, 0.5),
+        latency_p99=_quantile(latencies, 0.99),
     )
+
+
+def _quantile(counts: list[int], share: float) -> float:
+    """Return the seconds in the middle of the latency counter that holds this quantile."""
+    running = list(itertools.accumulate(counts))
+    if not running[-1]:
+        return 0.0
+    shift, step = divmod(bisect.bisect_left(running, share * running[-1]), _core.LATENCY_STEPS)
+    return (_core.LATENCY_STEPS + step + 0.5) * (1 << shift) / 1e9
+
+
+def good_batches(segment: Segment, index: int) -> int:
+    """Return how many batches the holders of this batcher's seat have answered without an error."""
+    return segment.core.counters(index).totals[-1]

@@ -182,3 +182,30 @@ def test_a_bytes_ring_takes_only_bytes(message):
 def test_put_many_does_not_take_one_message_apart(kind, one):
     with Ring(kind) as ring, pytest.raises(SpecError, match="a list of messages"):
         ring.producer().put_many(one)
+
+
+HIDDEN = np.ma.masked_less([1.0, -1.0], 0)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.ma.stack([HIDDEN] * 2), [HIDDEN] * 2, [[1, 2], (3, np.ma.masked)]],
+    ids=["array", "list of arrays", "constant in lists"],
+)
+def test_a_mask_is_never_dropped(value):
+    with Ring({"obs": np.zeros((2, 2))}) as ring, ring.producer() as out, ring.consumer() as inp:
+
+        def reserve(record):
+            with out.reserve() as slot:
+                slot[...] = record
+
+        for send in (out.put, lambda record: out.put_many([record]), reserve):
+            with pytest.raises(SpecError, match=r"'obs'.*mask"):
+                send({"obs": value})
+        out.put({"obs": np.ma.array(np.eye(2), mask=False)})
+        assert inp.get_many(9)["obs"].tolist() == [np.eye(2).tolist()]
+
+
+def test_a_bytes_ring_drops_no_mask():
+    with Ring(bytes) as ring, pytest.raises(SpecError, match="MaskedArray"):
+        ring.producer().put(HIDDEN)

@@ -53,7 +53,7 @@ def test_the_handles_have_no_public_name_beyond_the_contract():
         shm_ring.Ring: "attach close consumer finish name producer",
         shm_ring.Producer: "cancel close put put_many reserve",
         shm_ring.Consumer: "borrow close get get_many",
-        shm_ring.Channel: "attach batcher client close finish name",
+        shm_ring.Channel: "attach batcher client close finish name stats",
         shm_ring.Client: "close get_state reset set_params submit version",
         shm_ring.Pending: "done result",
         shm_ring.Batcher: "close",

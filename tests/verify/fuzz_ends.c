@@ -149,7 +149,7 @@ static void answer(struct sr_batcher *b)
     /* Only a server, which has a weight store, looks for updates. Any other batcher would spin. */
     bool has_work = b->due || b->controls.first || g->plan.store_bytes;
     CHECK(has_work);
-    sr_batcher_adopt(b, atomic_load(&segment->header->posted));
+    sr_batcher_adopt(b, atomic_load(&segment->header->posted), draw(3));
     run_controls(b);
     if (!b->due)
         return;

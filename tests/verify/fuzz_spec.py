@@ -28,11 +28,11 @@ EXAMPLES = [
 WORDS = ["", "a", "left", "class", "_x", "os", "builtins", "tuple", "Pair", "a.b", "\0", "\ud800"]
 ATOMS = [*WORDS, None, True, 0, 3, -1, 2**70, 1.5, float("nan"), [], {}, {"a": 1}, [None]]
 BRANCHES = [
-    [[], None, None],
-    [[None], ["a"], None],
-    [[None, None], ["a", "b"], ["__main__", "Pair", ["left", "right"]]],
-    [[None, None], None, ["collections", "namedtuple", "ab"]],
-    [[None], None, ["sys", "flags", ["debug"]]],
+    [[], None, None, False],
+    [[None], ["a"], None, False],
+    [[None, None], ["a", "b"], ["__main__", "Pair", ["left", "right"]], False],
+    [[None, None], None, ["collections", "namedtuple", "ab"], False],
+    [[None], None, ["sys", "flags", ["debug"]], False],
 ]
 NAME = f"fuzz-spec-{os.getpid()}"
 NUMBERS = [0, 1, 2, 3, 5, 255, 4096, 8191, 8192, 2**31, 2**32 - 1, 2**32 + 1, 2**63, 2**64 - 1]
@@ -44,7 +44,7 @@ def spoil_tree(rng, node):
     if isinstance(node, str) and rng.random() < 0.8:
         return rng.choice(WORDS)
     if not isinstance(node, list) or not node or rng.random() < 0.1:
-        return rng.choice([rng.choice(ATOMS), rng.choice(BRANCHES), [[node], None, None]])
+        return rng.choice([rng.choice(ATOMS), rng.choice(BRANCHES), [[node], None, None, False]])
     at, dice = rng.randrange(len(node)), rng.random()
     middle = [] if dice < 0.05 else [node[at]] * 2 if dice < 0.1 else [spoil_tree(rng, node[at])]
     return [*node[:at], *middle, *node[at + 1 :]]
@@ -54,7 +54,7 @@ def spoil_text(rng, text):
     dice, at = rng.random(), rng.randrange(len(text))
     if dice < 0.05:
         depth = rng.choice([31, 32, 33, 500, 100_000])
-        return b"[" + b"[[" * depth + b"null" + b"],null,null]" * depth + b",null,null,null]"
+        return b"[" + b"[[" * depth + b"null" + b"],null,null,false]" * depth + b",null,null,null]"
     if dice < 0.2:
         return text[:at] + rng.randbytes(rng.randrange(3)) + text[at + rng.choice([0, 1, 999]) :]
     trees = json.loads(text)
