@@ -103,6 +103,10 @@ def sweep(name: str, remove: bool, /) -> bool:
 def stream(destination: _Array, source: _Array, /) -> None:
     """Copy between contiguous arrays that do not overlap, past the cache."""
 
+def tie_to_owner(pid: int, signals: bytes, /) -> None:
+    """End this process when its parent does, and survive those signals if the parent would."""
+
+def unlink_with_owner(segment: Segment, /) -> None: ...
 def set_sleep_bound(seconds: float, /) -> float:
     """For tests: set this process's longest sleep, and return the previous one."""
 

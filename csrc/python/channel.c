@@ -2,6 +2,7 @@
 #include "binding.h"
 
 extern PyType_Spec client_spec, batcher_spec;
+extern PyMethodDef owner_functions[];
 
 bool add_channel(PyObject *module)
 {
@@ -25,5 +26,6 @@ bool add_channel(PyObject *module)
         {0},
     };
     return add_constants(module, CONSTANTS) && add_type(module, &client_spec, endpoint_type) &&
-           add_type(module, &batcher_spec, endpoint_type);
+           add_type(module, &batcher_spec, endpoint_type) &&
+           !PyModule_AddFunctions(module, owner_functions);
 }
