@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "channel/client.h"
+#include "channel/waiter.h"
 #include "ring/consumer.h"
 #include "ring/producer.h"
 
@@ -104,12 +104,21 @@ static void name_dtype(const struct sr_field *field, char *name, size_t room)
         snprintf(name, room, "%s%d", family, 8 * field->item_bytes);
 }
 
+static int not_fixed(const struct sr_segment *segment)
+{
+    return sr_fail(SHM_RING_SPEC_ERROR,
+                   "the request of '%s' is ragged, and the C interface needs a fixed shape",
+                   segment->name);
+}
+
 int shm_ring_check(const shm_ring_endpoint *endpoint, int side, const char *field,
                    const char *dtype, size_t offset, size_t size)
 {
     if (!endpoint || !field || !dtype || side < SHM_RING_REQUEST || side > SHM_RING_REPLY)
         return misuse("shm_ring_check needs an endpoint, a side, a field and a dtype");
     const struct sr_record *record = &endpoint->segment->geometry.records[side];
+    if (record->arrays || record->texts)
+        return not_fixed(endpoint->segment);
     for (uint32_t i = 0; i < record->count; i++) {
         struct sr_span span = record->spans[i];
         char actual[24];
@@ -214,19 +223,29 @@ int shm_ring_finish(shm_ring_endpoint *endpoint)
     return SHM_RING_OK;
 }
 
-static int await_reply(struct sr_client *c, int64_t deadline)
+/* Waits for the call's reply; or without a call, until the client is no longer behind. */
+static int await_reply(struct sr_client *c, const struct sr_call *call, int64_t deadline)
 {
+    struct sr_waiter waiter;
     int status = SHM_RING_OK;
-    if (!sr_client_is_answered(c))
-        while ((status = sr_client_wait(c, deadline)) == SR_AGAIN) {
-        }
-    return status;
+    sr_waiter_begin(&waiter, c, call);
+    while (status <= SHM_RING_OK && !(status = sr_waiter_aim(&waiter)) &&
+           (call ? !sr_call_is_answered(c, call) : sr_client_is_behind(c)))
+        status = sr_waiter_wait(&waiter, deadline);
+    sr_waiter_end(&waiter);
+    return status == SHM_RING_TIMEOUT ? sr_waiter_give_up(&waiter) : status;
 }
 
 static int call(struct sr_client *c, const void *request, size_t request_size, void *reply,
                 size_t reply_size, double timeout)
 {
     const struct sr_geometry *g = c->geometry;
+    if (!g->records[SR_REQUEST].count)
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "'%s' serves only methods, and the C interface needs a plain call",
+                       c->endpoint.segment->name);
+    if (g->records[SR_REQUEST].arrays || g->records[SR_REQUEST].texts)
+        return not_fixed(c->endpoint.segment);
     size_t request_row = g->records[SR_REQUEST].size, reply_row = g->records[SR_REPLY].size;
     size_t rows = !g->plan.rows ? 1
                   : request_row ? request_size / request_row
@@ -238,17 +257,21 @@ static int call(struct sr_client *c, const void *request, size_t request_size, v
                        request_row, reply_row, g->plan.rows ? "up to " : "", g->max_rows,
                        request_size, reply_size);
     int64_t deadline = sr_deadline(timeout);
-    int status = sr_client_prepare(c, SR_CALL);
-    if (status || (status = await_reply(c, deadline)))
+    struct sr_request_head head = {.operation = SR_CALL, .rows = (uint32_t)rows};
+    struct sr_call one;
+    const char *answer;
+    int status = sr_client_check(c, &head);
+    if (status || (sr_client_is_behind(c) && (status = await_reply(c, NULL, deadline))) ||
+        (status = sr_call_begin(c, &one, head, request_size)))
         return status;
     if (request_size)
-        memcpy(c->request, request, request_size);
-    sr_client_submit(c, SR_CALL, (uint32_t)rows);
-    if ((status = await_reply(c, deadline)) || (status = sr_client_collect(c)))
-        return status;
-    if (reply_size)
-        memcpy(reply, c->reply, reply_size);
-    return SHM_RING_OK;
+        memcpy(one.request, request, request_size);
+    sr_call_send(c, &one);
+    if (!(status = await_reply(c, &one, deadline)) &&
+        !(status = sr_call_collect(c, &one, &answer)) && reply_size)
+        memcpy(reply, answer, reply_size);
+    sr_call_end(c, &one, false);
+    return status;
 }
 
 int shm_ring_call(shm_ring_endpoint *endpoint, const void *request, size_t request_size,

@@ -72,3 +72,13 @@ def max_batch(value: Any, rows: int) -> int | None:
     if number < rows:
         raise ValueError(f"max_batch={number} is less than rows={rows}: a request is never split")
     return number
+
+
+def method_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a method's name must be a string, got {brief(name)}")
+    if not name.isidentifier() or name.startswith("__") or len(name) > _core.MAX_FIELD_NAME:
+        raise ValueError(
+            f"a method's name must be an identifier with no leading '__', got {brief(name)}"
+        )
+    return name

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Self, TypeAlias, final
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, final
 
 import numpy as np
 
@@ -19,6 +19,9 @@ ROW_DEFAULT_PARAMS: int
 MAX_LANES: int
 MAX_READERS: int
 MAX_ROWS: int
+MAX_METHODS: int
+MAX_LENGTH: int
+WATCHER_PLACES: int
 MAX_FIELDS: int
 MAX_DIMENSIONS: int
 MAX_FIELD_NAME: int
@@ -33,6 +36,8 @@ LAYOUT_VERSION: int
 NAME_PREFIX: str
 
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+_P = TypeVar("_P", bound=Pending)
+_Form: TypeAlias = tuple[int, int, tuple[list[Any], ...]]
 
 class Info(NamedTuple):
     id: int
@@ -47,6 +52,9 @@ class Info(NamedTuple):
     store_bytes: int
     total_bytes: int
     text: bytes
+    slots: int  # of a client's lane
+    methods: int
+    restartable: bool
 
 class Field(NamedTuple):
     name: bytes
@@ -54,6 +62,9 @@ class Field(NamedTuple):
     item_bytes: int
     shape: tuple[int, ...]
     offset: int
+    ragged: int
+    max: int
+    pad: bytes
 
 class Record(NamedTuple):
     fields: list[Field]
@@ -92,8 +103,9 @@ def create(
     capacity: int,
     store_bytes: int,
     counts: tuple[int, ...],
-    fields: list[tuple[str, str, int, tuple[int, ...]]],
+    fields: list[tuple[Any, ...]],  # as Field, without the offset
     text: bytes,
+    restartable: bool = False,
     /,
 ) -> Segment: ...
 def attach(name: str, /) -> Segment: ...
@@ -107,6 +119,10 @@ def tie_to_owner(pid: int, signals: bytes, /) -> None:
     """End this process when its parent does, and survive those signals if the parent would."""
 
 def unlink_with_owner(segment: Segment, /) -> None: ...
+def parse_timeout(timeout: float | None, /) -> float:
+    """Check a timeout, and return its seconds; for None, infinity."""
+
+def sleep_bound() -> float: ...
 def set_sleep_bound(seconds: float, /) -> float:
     """For tests: set this process's longest sleep, and return the previous one."""
 
@@ -151,12 +167,23 @@ class Codec:
         plan: list[Any],
         conform: Callable[[Any, bool, bool], Any],
         slot_type: type,
+        positional: int = -1,
         /,
     ) -> Self: ...
 
 class Endpoint:
     def _seat(self) -> Self: ...
     def _leave(self, failed: bool, /) -> None: ...
+    def _announce(self) -> tuple[object, int, int] | None: ...
+
+@final
+class Watcher:
+    def fileno(self) -> int: ...
+    def arm(self, place: int, announced: tuple[object, int, int] = ..., /) -> None:
+        """Make the descriptor readable when this word changes; or without one, clear the place."""
+
+    def take_fired(self) -> bytes:
+        """Return the places that have fired."""
 
 class Producer(Endpoint):
     def put(self, record: Any, *, timeout: float | None = None) -> None:
@@ -208,8 +235,8 @@ class Consumer(Endpoint):
     def __next__(self) -> Any: ...
 
 class Client(Endpoint):
-    def __call__(self, request: Any, *, timeout: float | None = None) -> Any:
-        """Send a request and return its reply.
+    def __call__(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
+        """Send a request, or the arguments of an `Args`, and return the reply.
 
         Raises `SpecError` if it does not fit the example, `RemoteError` if the model raised,
         `Timeout` after `timeout`, and `Closed` or `PeerDied` if the other side has gone.
@@ -217,30 +244,77 @@ class Client(Endpoint):
 
     @property
     def version(self) -> int | None:
-        """The version of the weights that gave the last reply, or None before the first."""
+        """The version of the weights that gave this thread or task its last reply, or None."""
 
-    def _submit(self, request: Any, timeout: float | None, /) -> int: ...
-    def _result(self, serial: int, timeout: float | None, /) -> Any: ...
-    def _awaits(self, serial: int, /) -> bool:
-        """Say whether this request is the one in flight."""
+    def _call(self, method: int, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
+    def _submit(
+        self,
+        kind: type[_P],
+        method: int,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        staged: bool = False,
+        /,
+    ) -> _P:
+        """A staged request never waits, and the batcher sees it only after the next `_turn`."""
 
-    def _unclaim(self, serial: int, /) -> None: ...
+    def _turn(self, waiting: dict[Any, Pending], /) -> list[Any]:
+        """Publish, and return the keys of the requests whose `result()` would not wait."""
+
     def _control(self, operation: int, value: Any, timeout: float | None, /) -> Any: ...
     def _reset(self, mask: bytes | None, /) -> None: ...
 
+class Pending:
+    def done(self) -> bool:
+        """Say whether `result()` would return or raise without waiting."""
+
+    def result(self, *, timeout: float | None = None) -> Any:
+        """Wait for the reply. After a `Timeout` it may be tried again.
+
+        With `state=` or `params=`, that holds until the client sends another request.
+        """
+
+    @property
+    def _client(self) -> Client | None: ...
+    def _give_up(self) -> None: ...
+    def _unclaim(self) -> None:
+        """Let the next request of a client with state or params give this one up."""
+
 class Batcher(Endpoint):
-    def _bind(self, stage: int, inputs: Any, positions: _Array, flags: _Array, /) -> None: ...
+    def _inherit(self) -> bool:
+        """Count a restart, and queue the open requests to run one by one.
+
+        One that the last batcher died on, while it ran it so, is failed; and then this is true.
+        """
+
+    def _bind_fields(
+        self,
+        stage: int,
+        inputs: list[_Array | None],
+        positions: _Array,
+        flags: _Array,
+        method: int,
+        /,
+    ) -> None: ...
     def _gather(self, stage: int, timeout: float | None, /) -> tuple[int, bool]:
         """Return the rows gathered, and whether a control request or an update is waiting."""
 
-    def _next(self) -> tuple[int, int, Any] | None:
+    def _gathered(self, stage: int, /) -> _Form:
+        """Return the batch's method, its padded length or 0, and a list for each text field."""
+
+    def _lengths(self, stage: int, /) -> _Array | None: ...
+    def _next(self) -> tuple[int, int, Any] | tuple[int, int, _Form, _Array | None] | None:
         """Fail stage 0's open batch, and wait for another. Return its serial, rows and inputs.
 
+        For Args or Ragged, the inputs' form and lengths stand in their place.
         None means that the stage has no buffers yet.
         """
 
     def _scatter(self, stage: int, replies: Any, copy_ns: int = 0, serial: int = 0, /) -> None:
         """With a serial, answer no batch but that one. The same goes for `_fail`."""
+
+    def _scatter_fields(self, stage: int, fields: Any, copy_ns: int = 0, /) -> None:
+        """The same, from a list or tuple of the reply's fields."""
 
     def _fail(self, stage: int, text: bytes, serial: int = 0, /) -> None: ...
     def _next_control(self) -> tuple[int, bytes, Any] | None:

@@ -1,6 +1,5 @@
-/* Gather and scatter: moving a batch's rows out of the lanes, and its replies back. */
-#include "../segment/record.h"
-#include "batcher.h"
+/* Gather and scatter: moving a batch's rows out of the slots, and its replies back. */
+#include "answer.h"
 
 static unsigned size_counter(uint64_t rows)
 {
@@ -10,115 +9,106 @@ static unsigned size_counter(uint64_t rows)
     return counter;
 }
 
-void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch)
+void sr_batcher_choose(struct sr_batcher *b, struct sr_batch *batch)
+{
+    struct sr_requests *members = &batch->members;
+    batch->rerun = b->reruns.first;
+    batch->method = (batch->rerun ? b->reruns : b->calls).first->head.method;
+    if (batch->rerun)
+        do
+            sr_requests_push(members, sr_requests_pop(&b->reruns));
+        while (!members->last->ends_rerun);
+    else
+        sr_grouper_choose(&b->groupers[batch->method], &b->calls, b->settings.max_batch,
+                          b->settings.round_lengths, members);
+
+    const struct sr_record *record = sr_request_record(b->geometry, batch->method);
+    batch->length = 0;
+    for (struct sr_request *r = members->first; r && (record->arrays || record->texts); r = r->next)
+        batch->length = (uint32_t)sr_max(batch->length, r->head.length);
+    if (record->arrays)
+        batch->length = (uint32_t)sr_min(sr_padded_length(batch->length, b->settings.round_lengths),
+                                         record->max_length);
+    b->isolating = members->first->inherited;
+    b->batches++;
+    b->due = false;
+}
+
+/* Counts a request once, however often it runs; and tells a successor how far it came. */
+static void note_progress(struct sr_batcher *b, struct sr_request *request, int64_t now,
+                          struct sr_requests *fresh, uint64_t *queued)
+{
+    struct sr_request_head *head = &request->head;
+    if (head->progress == SR_UNSEEN) {
+        fresh->count++;
+        fresh->rows += head->rows;
+        *queued +=
+            head->asked_at > 0 && head->asked_at < now ? (uint64_t)(now - head->asked_at) : 0;
+    }
+    head->progress = request->inherited ? SR_RERUN_ALONE : SR_GATHERED;
+    if (b->geometry->plan.restartable)
+        ((volatile struct sr_request_head *)request->slot)->progress = head->progress;
+}
+
+void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch, char *const *columns)
 {
     const struct sr_geometry *g = b->geometry;
-    struct sr_callers *members = &batch->members;
+    const struct sr_record *record = sr_request_record(g, batch->method);
     _Atomic uint64_t *counters = b->block->counters;
+    struct sr_requests fresh = {0};
+    uint64_t first = 0, queued = 0;
     int64_t began = sr_os_now();
-    bool rerun = b->reruns.first;
-    struct sr_callers *queue = rerun ? &b->reruns : &b->calls;
-    while (queue->first && members->rows + queue->first->rows <= b->max_batch) {
-        struct sr_caller *caller = sr_callers_pop(queue);
-        uint64_t first = members->rows;
-        sr_record_unpack(&g->records[SR_REQUEST], caller->lane + g->request_at, batch->columns,
-                         first, caller->rows);
-        if (batch->positions && g->flagged) {
-            memcpy(batch->flags + first, caller->lane, caller->rows);
-            for (uint32_t row = 0; row < caller->rows; row++)
-                batch->positions[first + row] = sr_batcher_position(b, caller) + row;
+    for (struct sr_request *request = batch->members.first; request; request = request->next) {
+        uint32_t rows = request->head.rows;
+        note_progress(b, request, began, &fresh, &queued);
+        sr_payload_unpack(record, request->slot + g->request_at, sr_request_extent(request),
+                          columns, first, batch->length);
+        if (batch->positions && sr_has_flags(g, &request->head)) {
+            memcpy(batch->flags + first, sr_slot_flags(request->slot), rows);
+            for (uint32_t row = 0; row < rows; row++)
+                batch->positions[first + row] = sr_batcher_position(b, request->caller) + row;
         }
-        if (!rerun && caller->asked_at > 0 && caller->asked_at < began)
-            sr_count(&counters[SR_COUNT_QUEUE_NS], (uint64_t)(began - caller->asked_at));
-        sr_callers_push(members, caller);
-        if (rerun && caller->ends_rerun)
-            break;
+        first += rows;
     }
-    b->due = false;
     batch->left_at = sr_os_now();
     sr_count(&counters[SR_COUNT_COPY_NS], (uint64_t)(batch->left_at - began));
-    if (rerun)
+    if (!fresh.count)
         return;
-    sr_count(&counters[SR_COUNT_REQUESTS], members->requests);
-    sr_count(&counters[SR_COUNT_ROWS], members->rows);
+    sr_count(&counters[SR_COUNT_QUEUE_NS], queued);
+    sr_count(&counters[SR_COUNT_REQUESTS], fresh.count);
+    sr_count(&counters[SR_COUNT_ROWS], fresh.rows);
     sr_count(&counters[SR_COUNT_BATCHES], 1);
-    sr_count(&b->block->sizes[size_counter(members->rows)], 1);
+    sr_count(&b->block->sizes[size_counter(fresh.rows)], 1);
 }
 
-bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch)
+static void end_batch(struct sr_batcher *b)
 {
-    struct sr_callers halves = batch->members;
-    uint32_t count = 0;
-    if (halves.requests < 2)
-        return false;
-    for (struct sr_caller *caller = halves.first; caller; caller = caller->next)
-        caller->ends_rerun = ++count == halves.requests / 2 || !caller->next;
-    while (b->reruns.first)
-        sr_callers_push(&halves, sr_callers_pop(&b->reruns));
-    b->reruns = halves;
-    batch->members = (struct sr_callers){0};
-    return true;
-}
-
-static unsigned latency_counter(uint64_t nanoseconds)
-{
-    uint64_t time = sr_max(nanoseconds, SR_LATENCY_STEPS);
-    unsigned shift = 60 - (unsigned)__builtin_clzll(time);
-    return (unsigned)sr_min(shift * SR_LATENCY_STEPS + (time >> shift) % SR_LATENCY_STEPS,
-                            SR_LATENCY_COUNTERS - 1);
-}
-
-/* One fence for all of them, and one system call for each 32 seats among which somebody sleeps. */
-static void wake(struct sr_batcher *b, const struct sr_callers *members)
-{
-    uint32_t bits[SR_MAX_LANES / 32];
-    uint32_t groups = (b->geometry->plan.lanes + 31) / 32;
-    memset(bits, 0, groups * sizeof *bits);
-    sr_doorbell_fence();
-    for (struct sr_caller *caller = members->first; caller; caller = caller->next)
-        if (sr_doorbell_is_due(&caller->client))
-            bits[caller->index / 32] |= caller->client.bit;
-    for (uint32_t group = 0; group < groups; group++)
-        if (bits[group])
-            sr_doorbell_wake(&b->endpoint.segment->header->bells[group], bits[group]);
-}
-
-void sr_batcher_answer(struct sr_batcher *b, struct sr_callers *members, uint32_t error_bytes)
-{
-    int64_t now = sr_os_now();
-    for (struct sr_caller *caller = members->first; caller; caller = caller->next) {
-        atomic_store_explicit(&caller->block->version, b->version, memory_order_relaxed);
-        atomic_store_explicit(&caller->block->error_bytes, error_bytes, memory_order_relaxed);
-        if (caller->operation == SR_CALL)
-            sr_count(
-                &b->block->latencies[latency_counter((uint64_t)now - (uint64_t)caller->asked_at)],
-                1);
-        /* [answer] pairs with [collect]: the reply is visible before the count that closes it. */
-        atomic_store_explicit(&caller->block->read, ++caller->answered, memory_order_release);
-        caller->answered_at = now;
-        caller->open = false;
-    }
-    wake(b, members);
-    *members = (struct sr_callers){0};
+    b->batches--;
+    b->isolating = false;
 }
 
 void sr_batcher_scatter(struct sr_batcher *b, struct sr_batch *batch, char *const *columns,
                         int64_t copy_time)
 {
     const struct sr_geometry *g = b->geometry;
+    const struct sr_record *record = sr_request_record(g, batch->method) + SR_REPLY;
+    _Atomic uint64_t *counters = b->block->counters;
     int64_t began = sr_os_now(), took = began - batch->left_at;
     uint64_t first = 0;
-    for (struct sr_caller *caller = batch->members.first; caller; caller = caller->next) {
-        sr_record_pack(&g->records[SR_REPLY], caller->lane + g->reply_at, columns, first,
-                       caller->rows);
-        first += caller->rows;
+    for (struct sr_request *request = batch->members.first; request; request = request->next) {
+        sr_payload_pack(record, request->slot + g->reply_at, sr_request_extent(request), columns,
+                        first, batch->length);
+        first += request->head.rows;
     }
-    sr_tuner_observe(&b->tuner, batch->members.requests, took, began);
+    sr_tuner_observe(&b->tuner, batch->members.count, took, began);
+    if (batch->length)
+        sr_grouper_observe(&b->groupers[batch->method], first * batch->length, took);
     copy_time = copy_time < took ? copy_time : took;
-    sr_count(&b->block->counters[SR_COUNT_FORWARD_NS], (uint64_t)(took - copy_time));
-    sr_count(&b->block->counters[SR_COUNT_COPY_NS], (uint64_t)(copy_time + sr_os_now() - began));
-    sr_count(&b->block->counters[SR_COUNT_GOOD_BATCHES], 1);
-    sr_batcher_answer(b, &batch->members, 0);
+    sr_count(&counters[SR_COUNT_FORWARD_NS], (uint64_t)(took - copy_time));
+    sr_count(&counters[SR_COUNT_COPY_NS], (uint64_t)(copy_time + sr_os_now() - began));
+    sr_count(&counters[SR_COUNT_GOOD_BATCHES], 1);
+    end_batch(b);
+    sr_answer(b, &batch->members);
 }
 
 void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *text, size_t size)
@@ -127,20 +117,22 @@ void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *t
         text = "the batcher failed";
         size = strlen(text);
     }
-    size = sr_min(size, SR_ERROR_BYTES - 1);
-    for (struct sr_caller *caller = batch->members.first; caller; caller = caller->next)
-        memcpy(caller->lane + b->geometry->reply_at, text, size);
-    sr_count(&b->block->counters[SR_COUNT_ERRORS], batch->members.requests);
-    sr_batcher_answer(b, &batch->members, (uint32_t)size);
+    end_batch(b);
+    sr_answer_error(b, &batch->members, text, size);
 }
 
-void sr_batcher_answer_control(struct sr_batcher *b, char *const *state)
+bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch)
 {
-    const struct sr_geometry *g = b->geometry;
-    struct sr_caller *caller = sr_callers_pop(&b->controls);
-    struct sr_callers alone = {0};
-    if (caller->operation == SR_GET_STATE)
-        sr_record_pack(&g->records[SR_STATE], caller->lane + g->reply_at, state, 0, caller->rows);
-    sr_callers_push(&alone, caller);
-    sr_batcher_answer(b, &alone, 0);
+    struct sr_request *previous = NULL;
+    uint32_t half = batch->members.count / 2;
+    if (!half)
+        return false;
+    while (batch->members.first) {
+        struct sr_request *request = sr_requests_pop(&batch->members);
+        request->ends_rerun = batch->members.count == half || !batch->members.first;
+        sr_requests_insert(&b->reruns, previous, request);
+        previous = request;
+    }
+    end_batch(b);
+    return true;
 }

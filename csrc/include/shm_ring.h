@@ -78,7 +78,8 @@ int shm_ring_expect(shm_ring_endpoint *endpoint, size_t producers);
 int shm_ring_finish(shm_ring_endpoint *endpoint);
 
 /* Client: sends a request and waits for its reply. Where the channel has rows=, both are arrays of
- * equally many records. */
+ * equally many records. This is the plain call, and SHM_RING_SPEC_ERROR says if the channel has
+ * none, or if its request is ragged. */
 int shm_ring_call(shm_ring_endpoint *endpoint, const void *request, size_t request_size,
                   void *reply, size_t reply_size, double timeout);
 

@@ -2,29 +2,29 @@
  *
  * A stage is one set of buffers with the batch that is in it. Two stages let a batch be gathered
  * while another runs. */
-#include "../channel/batcher.h"
+#include "batch.h"
 #include "endpoint.h"
 
 enum { STAGES = 2 };
 
 struct stage {
     struct sr_batch batch;
-    struct columns inputs;
+    struct columns inputs[1 + SR_MAX_METHODS];
     PyObject *positions, *flags;
 };
 
 typedef struct {
     Endpoint endpoint;
     struct stage stages[STAGES];
-    unsigned stage_forks; /* the process that bound the stages */
-    unsigned long long
-        serial; /* numbers what _next() gives, so that a Batch answers only its own */
+    unsigned stage_forks;      /* the process that bound the stages */
+    unsigned long long serial; /* of what _next() gave, so that a Batch answers only its own */
 } Batcher;
 
 static int take_seat(const struct sr_segment *segment, const long long *settings,
                      struct sr_endpoint **core)
 {
-    return sr_batcher_new(segment, (uint32_t)settings[0], (uint64_t)settings[1], settings[2], core);
+    struct sr_batcher_settings chosen = {(uint64_t)settings[1], settings[2], settings[3]};
+    return sr_batcher_new(segment, (uint32_t)settings[0], chosen, core);
 }
 
 static const struct role ROLE = {"batcher", ERROR_TIMEOUT, take_seat};
@@ -36,7 +36,8 @@ static struct sr_batcher *core_of(Batcher *self)
 
 static void clear_stage(struct stage *stage)
 {
-    columns_free(&stage->inputs);
+    for (int method = 0; method <= SR_MAX_METHODS; method++)
+        columns_free(&stage->inputs[method]);
     Py_CLEAR(stage->positions);
     Py_CLEAR(stage->flags);
     stage->batch = (struct sr_batch){0};
@@ -64,42 +65,82 @@ static PyObject *misuse(Batcher *self, const char *what)
     return leave(self, NULL);
 }
 
-static bool is_buffer(PyObject *value, int type, uint64_t rows)
+static Codec *codec_of(Batcher *self, uint32_t method, enum sr_side side)
+{
+    return endpoint_codec(&self->endpoint, sr_request_side(method) + side);
+}
+
+static bool is_buffer(PyObject *value, uint64_t rows, uint64_t row_bytes)
 {
     PyArrayObject *array = (PyArrayObject *)value;
-    return PyArray_TYPE(array) == type && PyArray_ISCARRAY(array) &&
-           (uint64_t)PyArray_SIZE(array) >= rows;
+    return PyArray_Check(value) && PyArray_ISCARRAY(array) &&
+           !PyDataType_REFCHK(PyArray_DESCR(array)) &&
+           (!row_bytes ||
+            (uint64_t)(PyArray_SIZE(array) * PyArray_ITEMSIZE(array)) / row_bytes >= rows);
+}
+
+static bool hold_inputs(const struct sr_record *record, PyObject *list, uint64_t rows,
+                        struct columns *inputs)
+{
+    for (uint32_t i = 0; i < record->count; i++) {
+        PyObject *array = PyList_GetItem(list, i);
+        if (sr_field_is_text(&record->fields[i]))
+            continue;
+        if (!is_buffer(array, rows,
+                       record->spans[i].size + record->spans[i].item * record->max_length))
+            return false;
+        inputs->owners[i] = Py_NewRef(array);
+        inputs->data[i] = PyArray_BYTES((PyArrayObject *)array);
+    }
+    return true;
 }
 
 static PyObject *bind(Batcher *self, PyObject *args)
 {
-    unsigned index;
-    PyObject *inputs, *positions, *flags;
-    if (!PyArg_ParseTuple(args, "IOO!O!", &index, &inputs, &PyArray_Type, &positions, &PyArray_Type,
-                          &flags) ||
+    unsigned index, method;
+    PyObject *list, *positions, *flags;
+    if (!PyArg_ParseTuple(args, "IO!OOI", &index, &PyList_Type, &list, &positions, &flags,
+                          &method) ||
         enter(self))
         return NULL;
     struct stage *stage = &self->stages[index % STAGES];
-    Codec *codec = self->endpoint.codecs[SR_REQUEST];
-    uint64_t rows = core_of(self)->max_batch;
-    if (stage->batch.columns)
+    uint64_t rows = core_of(self)->settings.max_batch;
+    Codec *codec =
+        method <= core_of(self)->geometry->plan.methods ? codec_of(self, method, SR_REQUEST) : NULL;
+    if (!codec || PyList_Size(list) != codec->record->count)
+        return misuse(self, "the channel has no such method, or it has other fields");
+    struct columns *inputs = &stage->inputs[method];
+    if (inputs->count)
         return misuse(self, "this stage has its buffers");
-    if (columns_init(&stage->inputs, codec->record->count) ||
-        codec_target(codec, inputs, true, &stage->inputs)) {
-        clear_stage(stage);
-        return leave(self, NULL);
-    }
-    if ((uint64_t)stage->inputs.rows < rows || !is_buffer(positions, NPY_INT64, rows) ||
-        !is_buffer(flags, NPY_UINT8, rows)) {
-        clear_stage(stage);
+    if (columns_init(inputs, codec->record->count) ||
+        !hold_inputs(codec->record, list, rows, inputs) ||
+        !is_buffer(positions, rows, sizeof(int64_t)) || !is_buffer(flags, rows, 1)) {
+        columns_free(inputs);
         return misuse(self, "a stage's buffers need room for max_batch rows");
     }
-    stage->positions = Py_NewRef(positions);
-    stage->flags = Py_NewRef(flags);
-    stage->batch = (struct sr_batch){.columns = stage->inputs.data,
-                                     .positions = PyArray_DATA((PyArrayObject *)positions),
-                                     .flags = PyArray_DATA((PyArrayObject *)flags)};
+    if (!method) {
+        stage->positions = Py_NewRef(positions);
+        stage->flags = Py_NewRef(flags);
+        stage->batch.positions = PyArray_DATA((PyArrayObject *)positions);
+        stage->batch.flags = PyArray_DATA((PyArrayObject *)flags);
+    }
     return leave(self, Py_NewRef(Py_None));
+}
+
+static bool is_bound(Batcher *self, const struct stage *stage)
+{
+    const struct sr_geometry *g = core_of(self)->geometry;
+    for (uint32_t method = 0; method <= g->plan.methods; method++)
+        if (stage->inputs[method].count != sr_request_record(g, method)->count)
+            return false;
+    return true;
+}
+
+/* Roughly, for COPYING. */
+static uint64_t batch_bytes(const struct sr_batch *batch, const struct sr_record *record)
+{
+    struct sr_extent extent = {(uint32_t)batch->members.rows, batch->length};
+    return sr_payload_offset(record, extent, record->count);
 }
 
 /* Here a timeout is an ordinary outcome: no batch yet. */
@@ -109,13 +150,17 @@ static int wait_once(struct sr_endpoint *core, uint64_t Py_UNUSED(amount), int64
     return status == SHM_RING_TIMEOUT ? SHM_RING_OK : status;
 }
 
-static int try_gather(Batcher *self, struct sr_batch *batch, struct timeout *timeout)
+static int try_gather(Batcher *self, struct stage *stage, struct timeout *timeout)
 {
     struct sr_batcher *b = core_of(self);
+    struct sr_batch *batch = &stage->batch;
     if (endpoint_wait(&self->endpoint, wait_once, 0, timeout))
         return -1;
-    if (b->due)
-        COPYING(b->calls.rows * b->geometry->records[SR_REQUEST].size, sr_batcher_gather(b, batch));
+    if (!b->due)
+        return 0;
+    sr_batcher_choose(b, batch);
+    COPYING(batch_bytes(batch, sr_request_record(b->geometry, batch->method)),
+            sr_batcher_gather(b, batch, stage->inputs[batch->method].data));
     return 0;
 }
 
@@ -127,13 +172,29 @@ static PyObject *gather(Batcher *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "IO", &index, &seconds) || parse_timeout(seconds, &timeout) ||
         enter(self))
         return NULL;
-    struct sr_batch *batch = &self->stages[index % STAGES].batch;
-    if (!batch->columns || batch->members.first)
+    struct stage *stage = &self->stages[index % STAGES];
+    if (!is_bound(self, stage) || stage->batch.members.first)
         return misuse(self, "this stage has no buffers, or still holds a batch");
-    if (try_gather(self, batch, &timeout))
+    if (try_gather(self, stage, &timeout))
         return leave(self, NULL);
-    return leave(self, Py_BuildValue("KO", (unsigned long long)batch->members.rows,
+    return leave(self, Py_BuildValue("KO", (unsigned long long)stage->batch.members.rows,
                                      core_of(self)->needed ? Py_True : Py_False));
+}
+
+static PyObject *describe(Batcher *self, PyObject *arg,
+                          PyObject *(*what)(const struct sr_batcher *, const struct sr_batch *))
+{
+    uint32_t index;
+    if (parse_index(arg, STAGES, &index) || enter(self))
+        return NULL;
+    return leave(self, what(core_of(self), &self->stages[index].batch));
+}
+
+static PyObject *gathered(Batcher *self, PyObject *arg) { return describe(self, arg, batch_form); }
+
+static PyObject *lengths(Batcher *self, PyObject *arg)
+{
+    return describe(self, arg, batch_lengths);
 }
 
 /* All of one turn of `for batch in batcher`, so that no thread or signal can come between its
@@ -147,16 +208,23 @@ static PyObject *next(Batcher *self, PyObject *Py_UNUSED(ignored))
     struct timeout timeout = {.seconds = -1};
     if (enter(self))
         return NULL;
-    if (!batch->columns)
+    struct sr_batcher *b = core_of(self);
+    if (!is_bound(self, stage))
         return leave(self, Py_NewRef(Py_None));
     if (batch->members.first)
-        sr_batcher_fail(core_of(self), batch, PASSED_OVER, sizeof PASSED_OVER - 1);
+        sr_batcher_fail(b, batch, PASSED_OVER, sizeof PASSED_OVER - 1);
     while (!batch->members.first)
-        if (try_gather(self, batch, &timeout))
+        if (try_gather(self, stage, &timeout))
             return leave(self, NULL);
     unsigned long long serial = ++self->serial, rows = batch->members.rows;
-    PyObject *head = codec_head(self->endpoint.codecs[SR_REQUEST], (npy_intp)rows, &stage->inputs);
-    return leave(self, Py_BuildValue("KKN", serial, rows, head));
+    Codec *codec = codec_of(self, batch->method, SR_REQUEST);
+    if (!codec->record->arrays && !codec->record->texts && codec->positional < 0)
+        return leave(
+            self, Py_BuildValue("KKN", serial, rows,
+                                codec_head(codec, (npy_intp)rows, &stage->inputs[batch->method])));
+    PyObject *form = batch_form(b, batch);
+    return leave(self,
+                 Py_BuildValue("KKNN", serial, rows, form, form ? batch_lengths(b, batch) : NULL));
 }
 
 static bool is_open(Batcher *self, const struct sr_batch *batch, unsigned long long serial)
@@ -164,7 +232,22 @@ static bool is_open(Batcher *self, const struct sr_batch *batch, unsigned long l
     return batch->members.first && (!serial || serial == self->serial);
 }
 
-static PyObject *scatter(Batcher *self, PyObject *args)
+static int check_replies(const struct sr_batch *batch, const Codec *codec,
+                         const struct columns *columns)
+{
+    if ((uint64_t)columns->rows != batch->members.rows)
+        PyErr_Format(errors[ERROR_SPEC], "expected %llu rows of replies, got %zd",
+                     (unsigned long long)batch->members.rows, (Py_ssize_t)columns->rows);
+    else if (codec->record->arrays && columns->length != batch->length)
+        PyErr_Format(errors[ERROR_SPEC],
+                     "expected ragged replies of the batch's padded length %u, got %zd",
+                     batch->length, (Py_ssize_t)columns->length);
+    else
+        return 0;
+    return -1;
+}
+
+static PyObject *scatter_any(Batcher *self, PyObject *args, bool flat)
 {
     unsigned index;
     PyObject *replies;
@@ -175,18 +258,25 @@ static PyObject *scatter(Batcher *self, PyObject *args)
     struct sr_batcher *b = core_of(self);
     struct sr_batch *batch = &self->stages[index % STAGES].batch;
     struct columns *columns = &self->endpoint.columns;
-    Codec *codec = self->endpoint.codecs[SR_REPLY];
     if (!is_open(self, batch, serial))
         return misuse(self, "this batch has been answered");
-    if (codec_encode(codec, replies, true, columns) || endpoint_check(&self->endpoint))
+    Codec *codec = codec_of(self, batch->method, SR_REPLY);
+    replies = flat ? codec_nest(codec, replies) : Py_NewRef(replies);
+    int failed =
+        !replies || endpoint_check(&self->endpoint) || codec_encode(codec, replies, true, columns);
+    Py_XDECREF(replies);
+    if (failed || endpoint_check(&self->endpoint) || check_replies(batch, codec, columns))
         return leave(self, NULL);
-    if ((uint64_t)columns->rows != batch->members.rows)
-        return leave(
-            self, PyErr_Format(errors[ERROR_SPEC], "expected %llu rows of replies, got %zd",
-                               (unsigned long long)batch->members.rows, (Py_ssize_t)columns->rows));
-    COPYING(batch->members.rows * codec->record->size,
+    COPYING(batch_bytes(batch, codec->record),
             sr_batcher_scatter(b, batch, columns->data, copy_time));
     return leave(self, Py_NewRef(Py_None));
+}
+
+static PyObject *scatter(Batcher *self, PyObject *args) { return scatter_any(self, args, false); }
+
+static PyObject *scatter_fields(Batcher *self, PyObject *args)
+{
+    return scatter_any(self, args, true);
 }
 
 static PyObject *fail(Batcher *self, PyObject *args)
@@ -213,24 +303,18 @@ static PyObject *split(Batcher *self, PyObject *arg)
                  PyBool_FromLong(sr_batcher_split(core_of(self), &self->stages[index].batch)));
 }
 
+static PyObject *inherit(Batcher *self, PyObject *Py_UNUSED(ignored))
+{
+    return enter(self) ? NULL : leave(self, PyBool_FromLong(sr_batcher_inherit(core_of(self))));
+}
+
 static PyObject *next_control(Batcher *self, PyObject *Py_UNUSED(ignored))
 {
     if (enter(self))
         return NULL;
     struct sr_batcher *b = core_of(self);
-    struct sr_caller *caller = b->controls.first;
-    struct columns *columns = &self->endpoint.columns;
-    Codec *codec = self->endpoint.codecs[SR_PARAMS];
-    if (!caller)
-        return leave(self, Py_NewRef(Py_None));
-    bool with_params = caller->operation == SR_SET_PARAMS;
-    PyObject *params =
-        with_params ? codec_allocate(codec, caller->rows, columns) : Py_NewRef(Py_None);
-    if (params && with_params)
-        sr_record_unpack(codec->record, caller->lane + b->geometry->request_at, columns->data, 0,
-                         caller->rows);
-    return leave(self, Py_BuildValue("Ly#N", (long long)sr_batcher_position(b, caller),
-                                     caller->lane, (Py_ssize_t)caller->rows, params));
+    return leave(self, b->controls.first ? control_form(b, self->endpoint.codecs[SR_PARAMS])
+                                         : Py_NewRef(Py_None));
 }
 
 static PyObject *answer_control(Batcher *self, PyObject *state)
@@ -239,14 +323,14 @@ static PyObject *answer_control(Batcher *self, PyObject *state)
         return NULL;
     struct sr_batcher *b = core_of(self);
     struct columns *columns = &self->endpoint.columns;
-    const struct sr_caller *caller = b->controls.first;
-    if (!caller)
+    if (!b->controls.first)
         return misuse(self, "no control request is waiting");
-    if (caller->operation == SR_GET_STATE) {
+    struct sr_control control = sr_batcher_control(b);
+    if (control.operation == SR_GET_STATE) {
         if (codec_encode(self->endpoint.codecs[SR_STATE], state, true, columns) ||
             endpoint_check(&self->endpoint))
             return leave(self, NULL);
-        if (columns->rows != caller->rows)
+        if (columns->rows != control.rows)
             return misuse(self, "the state has the wrong number of rows");
     }
     sr_batcher_answer_control(b, columns->data);
@@ -276,10 +360,14 @@ static void dealloc(Batcher *self)
 }
 
 static PyMethodDef methods[] = {
-    {"_bind", METHOD(bind), METH_VARARGS, NULL},
+    {"_bind_fields", METHOD(bind), METH_VARARGS, NULL},
     {"_gather", METHOD(gather), METH_VARARGS, NULL},
+    {"_gathered", METHOD(gathered), METH_O, NULL},
+    {"_lengths", METHOD(lengths), METH_O, NULL},
     {"_next", METHOD(next), METH_NOARGS, NULL},
     {"_scatter", METHOD(scatter), METH_VARARGS, NULL},
+    {"_scatter_fields", METHOD(scatter_fields), METH_VARARGS, NULL},
+    {"_inherit", METHOD(inherit), METH_NOARGS, NULL},
     {"_fail", METHOD(fail), METH_VARARGS, NULL},
     {"_split", METHOD(split), METH_O, NULL},
     {"_next_control", METHOD(next_control), METH_NOARGS, NULL},

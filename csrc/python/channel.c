@@ -1,8 +1,9 @@
 /* The types and constants that channels add to the module. */
-#include "binding.h"
+#include "client.h"
 
-extern PyType_Spec client_spec, batcher_spec;
+extern PyType_Spec client_spec, batcher_spec, pending_spec;
 extern PyMethodDef owner_functions[];
+bool add_watcher(PyObject *module);
 
 bool add_channel(PyObject *module)
 {
@@ -18,6 +19,8 @@ bool add_channel(PyObject *module)
         CONSTANT(ROW_DEFAULT_PARAMS),
         CONSTANT(MAX_READERS),
         CONSTANT(MAX_ROWS),
+        CONSTANT(MAX_METHODS),
+        CONSTANT(MAX_LENGTH),
         CONSTANT(ERROR_BYTES),
         CONSTANT(EXACT_SIZES),
         CONSTANT(LATENCY_STEPS),
@@ -27,5 +30,6 @@ bool add_channel(PyObject *module)
     };
     return add_constants(module, CONSTANTS) && add_type(module, &client_spec, endpoint_type) &&
            add_type(module, &batcher_spec, endpoint_type) &&
-           !PyModule_AddFunctions(module, owner_functions);
+           (pending_type = add_type(module, &pending_spec, NULL)) && versions_init() &&
+           add_watcher(module) && !PyModule_AddFunctions(module, owner_functions);
 }

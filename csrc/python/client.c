@@ -1,229 +1,253 @@
-/* _core.Client: the call, and its two halves for Pending. */
-#include "../channel/client.h"
-#include "endpoint.h"
+/* _core.Client: the calls that Python makes. */
+#include "client.h"
 
-typedef struct {
-    Endpoint endpoint;
-    /* Numbers each request of this object, so that a Pending collects none but its own. */
-    unsigned long long serial;
-    bool claimed; /* a Pending is still waiting for the request in flight */
-} Client;
-
-static int take_seat(const struct sr_segment *segment, const long long *Py_UNUSED(settings),
-                     struct sr_endpoint **core)
+static PyObject *leave(struct visit *visit, PyObject *result)
 {
-    return sr_client_new(segment, core);
-}
-
-static const struct role ROLE = {"client", ERROR_TIMEOUT, take_seat};
-
-static struct sr_client *core_of(Endpoint *self) { return (struct sr_client *)self->core; }
-
-static int wait_once(struct sr_endpoint *core, uint64_t Py_UNUSED(amount), int64_t deadline)
-{
-    return sr_client_wait((struct sr_client *)core, deadline);
-}
-
-static int await_reply(Endpoint *self, struct timeout *timeout)
-{
-    return sr_client_is_answered(core_of(self)) ? 0 : endpoint_wait(self, wait_once, 0, timeout);
-}
-
-static int encode(Endpoint *self, Codec *codec, PyObject *value, uint32_t *rows)
-{
-    uint32_t most = core_of(self)->geometry->plan.rows;
-    if (codec_encode(codec, value, most, &self->columns) || endpoint_check(self))
-        return -1;
-    if (most && self->columns.rows > most) {
-        PyErr_Format(errors[ERROR_SPEC], "expected at most rows=%u rows, got %zd", most,
-                     (Py_ssize_t)self->columns.rows);
-        return -1;
-    }
-    *rows = most ? (uint32_t)self->columns.rows : 1;
-    return 0;
-}
-
-static int send(Client *client, enum sr_operation operation, PyObject *value,
-                struct timeout *timeout)
-{
-    Endpoint *self = &client->endpoint;
-    struct sr_client *c = core_of(self);
-    uint32_t rows = c->geometry->max_rows;
-    if (c->in_flight && client->claimed) {
-        PyErr_SetString(errors[ERROR_MISUSE], "this client has a request in flight: take its "
-                                              "result() first, or use a second client to overlap");
-        return -1;
-    }
-    Codec *codec = operation == SR_GET_STATE
-                       ? NULL
-                       : self->codecs[operation == SR_CALL ? SR_REQUEST : SR_PARAMS];
-    if ((codec && encode(self, codec, value, &rows)) ||
-        endpoint_status(self, sr_client_prepare(c, operation)) || await_reply(self, timeout))
-        return -1;
-    if (codec)
-        COPYING(rows * codec->record->size,
-                sr_record_pack(codec->record, c->request, self->columns.data, 0, rows));
-    if (endpoint_check(self))
-        return -1;
-    client->serial++;
-    client->claimed = false;
-    sr_client_submit(c, operation, rows);
-    return 0;
-}
-
-static PyObject *receive(Endpoint *self, struct timeout *timeout)
-{
-    struct sr_client *c = core_of(self);
-    if (await_reply(self, timeout) || endpoint_status(self, sr_client_collect(c)))
-        return NULL;
-    if (c->operation == SR_SET_PARAMS)
-        return Py_NewRef(Py_None);
-    Codec *codec = self->codecs[c->operation == SR_CALL ? SR_REPLY : SR_STATE];
-    if (!c->geometry->plan.rows)
-        return codec_decode(codec, c->reply);
-    PyObject *result = codec_allocate(codec, c->rows, &self->columns);
-    if (result)
-        COPYING(c->rows * codec->record->size,
-                sr_record_unpack(codec->record, c->reply, self->columns.data, 0, c->rows));
+    client_exit(visit);
     return result;
 }
 
-static PyObject *round_trip(Client *client, enum sr_operation operation, PyObject *value,
-                            PyObject *seconds)
+static int enter_with(struct visit *visit, Client *client, PyObject *keywords)
 {
-    Endpoint *self = &client->endpoint;
-    struct timeout timeout;
-    PyObject *result = NULL;
-    if (parse_timeout(seconds, &timeout) || endpoint_enter_within(self, &ROLE, &timeout))
+    PyObject *seconds =
+        keywords && PyDict_Size(keywords) ? PyDict_GetItemString(keywords, "timeout") : NULL;
+    return parse_timeout(seconds ? seconds : Py_None, &visit->timeout) ||
+           client_enter(visit, client);
+}
+
+static PyObject *read_request(struct visit *visit, unsigned method, PyObject *args,
+                              PyObject *keywords)
+{
+    const struct sr_geometry *g = visit->core->geometry;
+    if (method > g->plan.methods || !sr_request_record(g, method)->count)
+        return PyErr_Format(
+            PyExc_TypeError,
+            "this server has no plain call, as serve() got no example=: use client.methods");
+    PyObject *request = request_of(
+        endpoint_codec(&visit->client->endpoint, sr_request_side(method)), args, keywords);
+    if (request && client_check(visit))
+        Py_CLEAR(request);
+    return request;
+}
+
+static PyObject *round_trip(struct visit *visit, struct sr_request_head head, PyObject *value)
+{
+    struct sr_call call = {0};
+    int64_t version;
+    PyObject *reply =
+        call_send(visit, &call, head, value, BLOCKING) || call_wait(visit, &call, REPLY)
+            ? NULL
+            : call_collect(visit, &call, &version);
+    call_end(visit, &call);
+    if (reply && head.operation == SR_CALL && versions_set(visit->client->versions, version))
+        Py_CLEAR(reply);
+    return reply;
+}
+
+static PyObject *call_method(Client *client, unsigned method, PyObject *args, PyObject *keywords)
+{
+    struct visit visit;
+    if (enter_with(&visit, client, keywords))
         return NULL;
-    if (operation == SR_SET_PARAMS && !self->codecs[SR_PARAMS])
-        PyErr_SetString(errors[ERROR_MISUSE], "set_params() needs a server with params=");
-    else if (operation == SR_GET_STATE && !self->codecs[SR_STATE])
-        PyErr_SetString(errors[ERROR_MISUSE], "get_state() needs a server with state=");
-    else if (!send(client, operation, value, &timeout))
-        result = receive(self, &timeout);
-    endpoint_exit(self);
-    return result;
+    struct sr_request_head head = {.operation = SR_CALL, .method = (uint8_t)method};
+    PyObject *request = read_request(&visit, method, args, keywords);
+    PyObject *reply = request ? round_trip(&visit, head, request) : NULL;
+    Py_XDECREF(request);
+    return leave(&visit, reply);
 }
 
 static PyObject *call(Client *client, PyObject *args, PyObject *keywords)
 {
-    static const struct signature SIGNATURE = {"client", 1, 1, 2, {KEY_REQUEST, KEY_TIMEOUT}};
-    Py_ssize_t given = PyTuple_Size(args), position = 0;
-    PyObject *first = given ? PyTuple_GetItem(args, 0) : NULL, *name, *value;
-    PyObject *values[] = {first, Py_None};
-    while (keywords && PyDict_Next(keywords, &position, &name, &value))
-        if (parse_keyword(&SIGNATURE, name, value, given ? 1 : 0, values))
-            return NULL;
-    if (given != 1 && parse_arguments(&SIGNATURE, &first, given, NULL, values))
+    return call_method(client, 0, args, keywords);
+}
+
+static PyObject *call_by_number(Client *client, PyObject *given)
+{
+    unsigned method;
+    PyObject *args, *keywords;
+    if (!PyArg_ParseTuple(given, "IO!O!", &method, &PyTuple_Type, &args, &PyDict_Type, &keywords))
         return NULL;
-    return round_trip(client, SR_CALL, values[0], values[1]);
+    return call_method(client, method, args, keywords);
 }
 
 static PyObject *control(Client *client, PyObject *args)
 {
     int operation;
     PyObject *value, *seconds;
-    if (!PyArg_ParseTuple(args, "iOO", &operation, &value, &seconds))
+    struct visit visit;
+    if (!PyArg_ParseTuple(args, "iOO", &operation, &value, &seconds) ||
+        parse_timeout(seconds, &visit.timeout) || client_enter(&visit, client))
         return NULL;
-    return round_trip(client, operation == SR_SET_PARAMS ? SR_SET_PARAMS : SR_GET_STATE, value,
-                      seconds);
+    bool sets = operation == SR_SET_PARAMS;
+    if (client->endpoint.codecs[sets ? SR_PARAMS : SR_STATE])
+        return leave(&visit, round_trip(&visit,
+                                        (struct sr_request_head){.operation = sets ? SR_SET_PARAMS
+                                                                                   : SR_GET_STATE},
+                                        value));
+    PyErr_SetString(errors[ERROR_MISUSE], sets ? "set_params() needs a server with params="
+                                               : "get_state() needs a server with state=");
+    return leave(&visit, NULL);
 }
 
-static PyObject *submit(Client *client, PyObject *args)
+/* The body of a thread that sends the requests which wait for a slot, and ends with the last. If
+ * the channel fails, their results say so. */
+static PyObject *pump(Client *client, PyObject *Py_UNUSED(ignored))
 {
-    PyObject *request, *seconds;
-    struct timeout timeout;
-    if (!PyArg_ParseTuple(args, "OO", &request, &seconds) || parse_timeout(seconds, &timeout) ||
-        endpoint_enter_within(&client->endpoint, &ROLE, &timeout))
+    struct visit visit = {.timeout.seconds = -1};
+    if (!client_enter(&visit, client)) {
+        call_wait(&visit, NULL, SLOTS);
+        client->pumping = false;
+        client_exit(&visit);
+    }
+    PyErr_Clear();
+    return Py_NewRef(Py_None);
+}
+
+static int start_pump(Client *client)
+{
+    client->pumping = true;
+    PyObject *module = PyImport_ImportModule("_thread");
+    PyObject *body = module ? PyObject_GetAttrString((PyObject *)client, "_pump") : NULL;
+    PyObject *thread = body ? PyObject_CallMethod(module, "start_new_thread", "O()", body) : NULL;
+    if (!thread)
+        client->pumping = false;
+    Py_XDECREF(module);
+    Py_XDECREF(body);
+    Py_XDECREF(thread);
+    return thread ? 0 : -1;
+}
+
+static int send_pending(struct visit *visit, Pending *pending, unsigned method, PyObject *request,
+                        enum delivery delivery)
+{
+    Client *client = visit->client;
+    struct sr_request_head head = {.operation = SR_CALL, .method = (uint8_t)method};
+    if (call_send(visit, &pending->call, head, request, delivery) ||
+        (delivery == SUBMITTED && visit->core->first_parcel && !client->pumping &&
+         start_pump(client))) {
+        call_end(visit, &pending->call);
+        return -1;
+    }
+    pending->client = (Client *)Py_NewRef((PyObject *)client);
+    pending->forks = visit->forks;
+    pending->claimed = true;
+    pending->versions = versions_keep(client->versions);
+    if (visit->core->geometry->flagged)
+        client->current = pending;
+    return 0;
+}
+
+static PyObject *submit(Client *client, PyObject *given)
+{
+    unsigned method;
+    int staged = false;
+    PyTypeObject *type;
+    PyObject *args, *keywords;
+    struct visit visit = {0};
+    if (!PyArg_ParseTuple(given, "O!IO!O!|p", &PyType_Type, &type, &method, &PyTuple_Type, &args,
+                          &PyDict_Type, &keywords, &staged))
         return NULL;
-    int failed = send(client, SR_CALL, request, &timeout);
-    client->claimed |= !failed;
-    endpoint_exit(&client->endpoint);
-    return failed ? NULL : PyLong_FromUnsignedLongLong(client->serial);
-}
-
-static bool is_in_flight(Client *client, unsigned long long serial)
-{
-    Endpoint *self = &client->endpoint;
-    return serial == client->serial && self->core && self->forks == sr_os_forks &&
-           core_of(self)->in_flight;
-}
-
-static PyObject *awaits(Client *client, PyObject *arg)
-{
-    unsigned long long serial = PyLong_AsUnsignedLongLong(arg);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_in_flight(client, serial));
-}
-
-static PyObject *result(Client *client, PyObject *args)
-{
-    Endpoint *self = &client->endpoint;
-    unsigned long long serial;
-    PyObject *seconds, *reply = NULL;
-    struct timeout timeout;
-    if (!PyArg_ParseTuple(args, "KO", &serial, &seconds) || parse_timeout(seconds, &timeout) ||
-        endpoint_enter_within(self, &ROLE, &timeout))
+    if (!PyType_IsSubtype(type, pending_type))
+        return PyErr_Format(PyExc_TypeError, "expected a Pending class");
+    Pending *pending = (Pending *)PyType_GenericAlloc(type, 0);
+    if (!pending ||
+        (staged ? client_enter(&visit, client) : enter_with(&visit, client, keywords))) {
+        Py_XDECREF((PyObject *)pending);
         return NULL;
-    if (is_in_flight(client, serial))
-        reply = receive(self, &timeout);
-    else
-        PyErr_SetString(errors[ERROR_MISUSE],
-                        "this request was given up on: its client has moved on");
-    endpoint_exit(self);
-    return reply;
+    }
+    PyObject *request = read_request(&visit, method, args, keywords);
+    if (!request || send_pending(&visit, pending, method, request, staged ? STAGED : SUBMITTED))
+        Py_CLEAR(pending);
+    Py_XDECREF(request);
+    return leave(&visit, (PyObject *)pending);
 }
 
-static PyObject *unclaim(Client *client, PyObject *serial)
+/* Publishes, and without waiting says whether the channel has a reason to fail all that is open. */
+static int poll_channel(struct sr_client *c)
 {
-    if (PyLong_AsUnsignedLongLong(serial) == client->serial)
-        client->claimed = false;
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    struct sr_waiter waiter;
+    sr_waiter_begin(&waiter, c, NULL);
+    int status = sr_waiter_aim(&waiter);
+    if (!status)
+        status = sr_waiter_wait(&waiter, 0);
+    sr_waiter_end(&waiter);
+    sr_client_publish(c);
+    return status == SHM_RING_TIMEOUT ? SHM_RING_OK : status;
 }
 
-static PyObject *reset(Endpoint *self, PyObject *args)
+/* An event loop's turn: the keys of a dict whose values are Pendings that need wait no more. */
+static PyObject *turn(Client *client, PyObject *waiting)
+{
+    struct visit visit = {0};
+    PyObject *ready = PyList_New(0), *key, *pending;
+    if (!ready || client_enter(&visit, client)) {
+        Py_XDECREF(ready);
+        return NULL;
+    }
+    int status = poll_channel(visit.core);
+    for (Py_ssize_t at = 0; ready && PyDict_Next(waiting, &at, &key, &pending);) {
+        const struct sr_call *open = &((Pending *)pending)->call;
+        bool waits = !status && PyObject_TypeCheck(pending, pending_type) &&
+                     ((Pending *)pending)->forks == visit.forks && open->state != SR_CALL_ENDED &&
+                     !sr_call_is_answered(visit.core, open);
+        if (!waits && PyList_Append(ready, key))
+            Py_CLEAR(ready);
+    }
+    return leave(&visit, ready);
+}
+
+static PyObject *reset(Client *client, PyObject *args)
 {
     const char *mask;
     Py_ssize_t rows;
-    if (!PyArg_ParseTuple(args, "z#", &mask, &rows) || endpoint_enter(self, &ROLE))
+    struct visit visit = {.timeout.seconds = -1};
+    if (!PyArg_ParseTuple(args, "z#", &mask, &rows) || client_enter(&visit, client))
         return NULL;
-    int failed =
-        endpoint_status(self, sr_client_reset(core_of(self), (const uint8_t *)mask, (size_t)rows));
-    endpoint_exit(self);
-    return failed ? NULL : Py_NewRef(Py_None);
+    int status = sr_client_reset(visit.core, (const uint8_t *)mask, (size_t)rows);
+    return leave(&visit, status ? raise_status(status, ERROR_TIMEOUT) : Py_NewRef(Py_None));
 }
 
-static PyObject *get_version(Endpoint *self, void *Py_UNUSED(closure))
+static PyObject *get_version(Client *client, void *Py_UNUSED(closure))
 {
-    if (!self->core || self->forks != sr_os_forks || core_of(self)->version < 0)
-        return Py_NewRef(Py_None);
-    return PyLong_FromLongLong(core_of(self)->version);
+    return is_seated(&client->endpoint) && client->versions ? versions_get(client->versions)
+                                                            : Py_NewRef(Py_None);
 }
 
-static PyObject *seat(Endpoint *self, PyObject *Py_UNUSED(ignored))
+static PyObject *seat(Client *client, PyObject *Py_UNUSED(ignored))
 {
-    return endpoint_seat(self, &ROLE);
+    struct visit visit = {.timeout.seconds = -1};
+    return client_enter(&visit, client) ? NULL : leave(&visit, Py_NewRef((PyObject *)client));
+}
+
+static void dealloc(Client *client)
+{
+    versions_drop(client->versions);
+    endpoint_free_seat(&client->endpoint);
+    free_object((PyObject *)client);
 }
 
 static PyMethodDef methods[] = {
+    {"_call", METHOD(call_by_number), METH_VARARGS, NULL},
     {"_control", METHOD(control), METH_VARARGS, NULL},
     {"_submit", METHOD(submit), METH_VARARGS, NULL},
-    {"_result", METHOD(result), METH_VARARGS, NULL},
-    {"_unclaim", METHOD(unclaim), METH_O, NULL},
+    {"_pump", METHOD(pump), METH_NOARGS, NULL},
+    {"_turn", METHOD(turn), METH_O, NULL},
     {"_reset", METHOD(reset), METH_VARARGS, NULL},
     {"_seat", METHOD(seat), METH_NOARGS, NULL},
-    {"_awaits", METHOD(awaits), METH_O, NULL},
     {0},
 };
 
 static PyGetSetDef properties[] = {
     {"version", (getter)get_version, NULL,
-     "The version of the weights that gave the last reply, or None before the first.", NULL},
+     "The version of the weights that gave this thread or task its last reply, or None.", NULL},
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_call, call}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
+static PyType_Slot slots[] = {{Py_tp_call, call},
+                              {Py_tp_methods, methods},
+                              {Py_tp_getset, properties},
+                              {Py_tp_dealloc, dealloc},
+                              {0}};
 
 PyType_Spec client_spec = {"shm_ring._core.Client", sizeof(Client), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

@@ -47,6 +47,8 @@ static int read_field(Codec *self, struct node *node, PyObject *dtype, uint32_t 
     struct column_type *type = &self->types[index];
     type->dtype = (PyArray_Descr *)Py_NewRef(dtype);
     type->dimensions = (int)field->dimensions;
+    type->ragged = field->ragged == SR_RAGGED_ARRAY;
+    type->text = sr_field_is_text(field);
     for (uint32_t axis = 0; axis < field->dimensions; axis++)
         type->shape[1 + axis] = (npy_intp)field->shape[axis];
     *node = (struct node){.kind = NODE_FIELD, .field = index};
@@ -101,17 +103,19 @@ static PyObject *codec_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 {
     PyObject *segment, *plan, *conform, *slot_type;
     unsigned side;
-    if (!PyArg_ParseTuple(args, "O!IO!OO", segment_type, &segment, &side, &PyList_Type, &plan,
-                          &conform, &slot_type))
+    Py_ssize_t positional = -1;
+    if (!PyArg_ParseTuple(args, "O!IO!OO|n", segment_type, &segment, &side, &PyList_Type, &plan,
+                          &conform, &slot_type, &positional))
         return NULL;
     Codec *self = (Codec *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->segment = (Segment *)Py_NewRef(segment);
-    self->record = &self->segment->core->geometry.records[side % SR_SIDES];
+    self->record = &self->segment->core->geometry.records[side % SR_MAX_SIDES];
+    self->positional = positional;
     self->conform = Py_NewRef(conform);
     self->slot_type = Py_NewRef(slot_type);
-    if (read_plan(self, plan))
+    if (read_plan(self, plan) || (positional >= 0 && self->nodes->kind != NODE_DICT && mismatch()))
         Py_CLEAR(self);
     return (PyObject *)self;
 }

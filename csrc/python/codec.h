@@ -5,8 +5,9 @@
 #ifndef SR_CODEC_H
 #define SR_CODEC_H
 
-#include "../segment/record.h"
-#include "binding.h"
+#include "binding.h" /* first, as Python.h must be */
+
+#include "../channel/payload.h"
 
 /* As a count of rows: one record, with no leading axis. */
 enum { NO_ROWS = -1 };
@@ -23,6 +24,7 @@ struct node {
 struct column_type {
     PyArray_Descr *dtype;
     int dimensions;
+    bool ragged, text; /* a ragged array's dimensions and shape are one item's */
     npy_intp shape[1 + SR_MAX_DIMENSIONS]; /* after a place for the rows */
 };
 
@@ -34,12 +36,15 @@ typedef struct {
     Py_ssize_t node_count;
     struct column_type *types;
     PyObject *conform, *slot_type;
+    Py_ssize_t positional; /* of an Args, which is a dict here, with their numbers as its first
+                              keys; or -1 */
 } Codec;
 
 /* Each field's memory, for the length of one call. */
 struct columns {
     uint32_t count;
     npy_intp rows;
+    npy_intp length; /* of the ragged arrays */
     char **data;
     PyObject **owners;
     union scalar {
@@ -76,6 +81,13 @@ PyObject *codec_refill(Codec *codec, PyObject *out, const char *record);
 /* The caller's own copy of one record. */
 PyObject *codec_decode(Codec *codec, const char *record);
 
+/* The caller's own copy of a payload without texts. With `batched`, it has a leading axis. */
+PyObject *codec_decode_payload(Codec *codec, const char *payload, struct sr_extent extent,
+                               bool batched);
+
+/* A value from a list or tuple of its fields. */
+PyObject *codec_nest(Codec *codec, PyObject *fields);
+
 /* Fresh arrays of `rows` rows, at which it points the columns. */
 PyObject *codec_allocate(Codec *codec, npy_intp rows, struct columns *columns);
 
@@ -84,6 +96,11 @@ PyObject *codec_head(Codec *codec, npy_intp rows, const struct columns *columns)
 
 /* Views of one record in the segment. */
 PyObject *codec_lend(Codec *codec, const char *record, bool writable);
+
+/* text.c: a column, as bytes, from a text or with `batched` a list of them; or None if it misfits.
+ * And the next text of a payload, as a str or bytes. */
+PyObject *text_encode(const struct sr_field *field, PyObject *value, bool batched, npy_intp *rows);
+PyObject *text_decode(const struct sr_field *field, const char **cursor);
 
 /* The first node after this one's subtree. */
 const struct node *node_skip(const struct node *node);

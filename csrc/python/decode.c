@@ -9,6 +9,8 @@ struct build {
     struct columns *columns;
     npy_intp rows;
     bool writable;
+    struct sr_extent extent;
+    PyObject *fields;
 };
 
 PyObject *node_tuple(const struct node *node, PyObject *items)
@@ -71,6 +73,55 @@ static PyObject *make_copy(struct build *build, uint32_t field)
 PyObject *codec_decode(Codec *codec, const char *record)
 {
     return put_together((struct build){codec, .make = make_copy, .record = record});
+}
+
+static PyObject *make_part(struct build *build, uint32_t field)
+{
+    const struct sr_record *record = build->codec->record;
+    const struct column_type *type = &build->codec->types[field];
+    struct sr_extent extent = build->extent;
+    if (!type->ragged && build->rows == NO_ROWS)
+        return make_copy(build, field);
+    npy_intp shape[2 + SR_MAX_DIMENSIONS];
+    int leading = 0;
+    if (build->rows != NO_ROWS)
+        shape[leading++] = build->rows;
+    if (type->ragged)
+        shape[leading++] = extent.length;
+    memcpy(shape + leading, type->shape + 1, (size_t)type->dimensions * sizeof *shape);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype_of(type),
+                                           leading + type->dimensions, shape, NULL, NULL, 0, NULL);
+    struct sr_span span = record->spans[field];
+    uint64_t size = type->ragged ? extent.length * span.item : span.size;
+    const char *from =
+        build->record + (type->ragged ? sr_payload_offset(record, extent, field) : span.offset);
+    if (array && size)
+        COPYING(extent.rows * size,
+                sr_copy_items(PyArray_DATA((PyArrayObject *)array), size, from,
+                              type->ragged ? size : record->size, size, extent.rows));
+    return array;
+}
+
+PyObject *codec_decode_payload(Codec *codec, const char *payload, struct sr_extent extent,
+                               bool batched)
+{
+    return put_together((struct build){codec, .make = make_part, .record = payload,
+                                       .extent = extent,
+                                       .rows = batched ? (npy_intp)extent.rows : NO_ROWS});
+}
+
+static PyObject *make_given(struct build *build, uint32_t field)
+{
+    return PySequence_GetItem(build->fields, field);
+}
+
+PyObject *codec_nest(Codec *codec, PyObject *fields)
+{
+    if (PySequence_Size(fields) != codec->record->count)
+        return PyErr_Occurred()
+                   ? NULL
+                   : PyErr_Format(errors[ERROR_SPEC], "expected %u fields", codec->record->count);
+    return put_together((struct build){codec, .make = make_given, .fields = fields});
 }
 
 static PyObject *make_rows(struct build *build, uint32_t field)

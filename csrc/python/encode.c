@@ -11,17 +11,28 @@ struct walk {
     enum fit (*take)(struct walk *walk, uint32_t field, PyObject *value);
 };
 
-static bool has_shape(struct walk *walk, const struct column_type *type, PyArrayObject *array)
+/* The first field to show a size sets it for the others. */
+static bool agrees(npy_intp *size, npy_intp seen)
 {
+    if (*size == NO_ROWS)
+        *size = seen;
+    return *size == seen;
+}
+
+static bool has_shape(struct walk *walk, uint32_t field, PyArrayObject *array)
+{
+    const struct column_type *type = &walk->codec->types[field];
     const npy_intp *shape = PyArray_DIMS(array);
-    if (PyArray_NDIM(array) != type->dimensions + walk->batched)
+    int leading = walk->batched + type->ragged;
+    if (PyArray_NDIM(array) != type->dimensions + leading)
         return false;
     for (int axis = 0; axis < type->dimensions; axis++)
-        if (shape[axis + walk->batched] != type->shape[1 + axis])
+        if (shape[axis + leading] != type->shape[1 + axis])
             return false;
-    if (walk->batched && walk->columns->rows == NO_ROWS)
-        walk->columns->rows = shape[0];
-    return !walk->batched || shape[0] == walk->columns->rows;
+    if (type->ragged && (shape[walk->batched] > walk->codec->record->max_length ||
+                         !agrees(&walk->columns->length, shape[walk->batched])))
+        return false;
+    return !walk->batched || agrees(&walk->columns->rows, shape[0]);
 }
 
 static bool has_dtype(const struct column_type *type, PyArrayObject *array)
@@ -56,7 +67,7 @@ static PyObject *narrow(PyArrayObject *array)
 static enum fit take_array(struct walk *walk, uint32_t field, PyArrayObject *array)
 {
     const struct column_type *type = &walk->codec->types[field];
-    if (!has_shape(walk, type, array))
+    if (!has_shape(walk, field, array))
         return MISFIT;
     if (has_dtype(type, array))
         return hold(walk->columns, field,
@@ -94,12 +105,28 @@ static bool store_integer(PyObject *value, const struct sr_field *field, char *s
     return true;
 }
 
+static enum fit take_text(struct walk *walk, uint32_t field, PyObject *value)
+{
+    npy_intp rows;
+    PyObject *column =
+        text_encode(&walk->codec->record->fields[field], value, walk->batched, &rows);
+    if (!column)
+        return FAILED;
+    walk->columns->owners[field] = column;
+    if (column == Py_None || (walk->batched && !agrees(&walk->columns->rows, rows)))
+        return MISFIT;
+    walk->columns->data[field] = PyBytes_AsString(column);
+    return FITS;
+}
+
 static enum fit take_value(struct walk *walk, uint32_t field, PyObject *value)
 {
     const struct column_type *type = &walk->codec->types[field];
+    if (type->text)
+        return take_text(walk, field, value);
     if (PyArray_CheckExact(value)) /* a subclass may have a mask */
         return take_array(walk, field, (PyArrayObject *)value);
-    if (type->dimensions || walk->batched)
+    if (type->dimensions || type->ragged || walk->batched)
         return MISFIT;
     char *scalar = walk->columns->data[field] = walk->columns->scalars[field].bytes;
     if (Py_TYPE(value) == type->dtype->typeobj)
@@ -123,7 +150,7 @@ static enum fit take_target(struct walk *walk, uint32_t field, PyObject *value)
         walk->columns->data[field] = NULL;
         return !type->dimensions && !walk->batched && is_scalar(value) ? FITS : MISFIT;
     }
-    if (!has_shape(walk, type, array) || !has_dtype(type, array) ||
+    if (!has_shape(walk, field, array) || !has_dtype(type, array) ||
         !PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISWRITEABLE(array))
         return MISFIT;
     return hold(walk->columns, field, Py_NewRef(value));
@@ -163,7 +190,7 @@ static enum fit visit(struct walk *walk, PyObject *value)
 static enum fit take_apart(struct walk walk, PyObject *value)
 {
     walk.node = walk.codec->nodes;
-    walk.columns->rows = NO_ROWS;
+    walk.columns->rows = walk.columns->length = NO_ROWS;
     return visit(&walk, value);
 }
 

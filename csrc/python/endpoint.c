@@ -8,6 +8,7 @@ void endpoint_free_seat(Endpoint *self)
     columns_free(&self->columns);
     for (int side = 0; side < SR_SIDES; side++)
         Py_CLEAR(self->codecs[side]);
+    Py_CLEAR(self->all_codecs);
     Py_CLEAR(self->pickler);
     Py_CLEAR(self->segment);
 }
@@ -35,17 +36,20 @@ int endpoint_raise_closed(Endpoint *self)
 static int adopt_codecs(Endpoint *self, PyObject *codecs)
 {
     uint32_t widest = 0;
-    for (int side = 0; side < SR_SIDES; side++) {
-        const struct sr_record *record = &self->segment->core->geometry.records[side];
+    const struct sr_geometry *g = &self->segment->core->geometry;
+    for (uint32_t side = 0; side < sr_plan_sides(&g->plan); side++) {
+        const struct sr_record *record = &g->records[side];
         PyObject *codec = record->count ? PyTuple_GetItem(codecs, side) : NULL;
         if (record->count &&
             (!codec || !Py_IS_TYPE(codec, codec_type) || ((Codec *)codec)->record != record)) {
             PyErr_SetString(PyExc_TypeError, "_open() must give the segment's own codecs");
             return -1;
         }
-        self->codecs[side] = (Codec *)Py_XNewRef(codec);
+        if (side < SR_SIDES)
+            self->codecs[side] = (Codec *)Py_XNewRef(codec);
         widest = (uint32_t)sr_max(widest, record->count);
     }
+    self->all_codecs = Py_NewRef(codecs);
     return columns_init(&self->columns, widest);
 }
 
@@ -53,11 +57,11 @@ static int adopt_codecs(Endpoint *self, PyObject *codecs)
 static int take_seat(Endpoint *self, struct timeout *timeout)
 {
     PyObject *segment, *codecs, *pickler;
-    long long settings[3] = {0};
+    long long settings[4] = {0};
     PyObject *opened = PyObject_CallMethod((PyObject *)self, "_open", NULL);
-    int failed =
-        !opened || !PyArg_ParseTuple(opened, "O!O!O|LLL", segment_type, &segment, &PyTuple_Type,
-                                     &codecs, &pickler, &settings[0], &settings[1], &settings[2]);
+    int failed = !opened || !PyArg_ParseTuple(opened, "O!O!O|LLLL", segment_type, &segment,
+                                              &PyTuple_Type, &codecs, &pickler, &settings[0],
+                                              &settings[1], &settings[2], &settings[3]);
     if (!failed) {
         self->segment = (Segment *)Py_NewRef(segment);
         self->pickler = pickler == Py_None ? NULL : Py_NewRef(pickler);
@@ -134,12 +138,26 @@ PyObject *endpoint_seat(Endpoint *self, const struct role *role)
 static PyObject *leave(Endpoint *self, PyObject *failed)
 {
     forget_parent(self);
-    if (self->core && !self->closed)
+    if (self->core && !self->closed) {
+        struct sr_doorbell own = self->core->bell;
         sr_endpoint_leave(self->core, failed == Py_True);
+        sr_doorbell_ring(&own); /* for a thread or task that waits on it */
+    }
     self->closed = true;
     if (self->activity == IDLE)
         endpoint_free_seat(self);
     return Py_NewRef(Py_None);
+}
+
+/* For the watcher: the segment, and the address and value of a word that the next ring changes. */
+static PyObject *announce(Endpoint *self, PyObject *Py_UNUSED(ignored))
+{
+    if (!self->core || self->closed || self->forks != sr_os_forks)
+        return Py_NewRef(Py_None);
+    struct sr_doorbell *bell = &self->core->bell;
+    bell->shared = true;
+    uint32_t seen = sr_doorbell_announce(bell);
+    return Py_BuildValue("OKI", self->segment, (unsigned long long)(uintptr_t)bell->futex, seen);
 }
 
 static void dealloc(Endpoint *self)
@@ -148,7 +166,9 @@ static void dealloc(Endpoint *self)
     free_object((PyObject *)self);
 }
 
-static PyMethodDef methods[] = {{"_leave", METHOD(leave), METH_O, NULL}, {0}};
+static PyMethodDef methods[] = {{"_leave", METHOD(leave), METH_O, NULL},
+                                {"_announce", METHOD(announce), METH_NOARGS, NULL},
+                                {0}};
 
 static PyType_Slot slots[] = {
     {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};

@@ -5,7 +5,7 @@
  *     ...
  *     endpoint_exit(self);
  *
- * The GIL protects all the flags here. A long copy drops it, and the commit that ends a scatter. */
+ * The GIL protects all the flags here. A client lets several threads in; see client.h. */
 #ifndef SR_PYTHON_ENDPOINT_H
 #define SR_PYTHON_ENDPOINT_H
 
@@ -31,7 +31,8 @@ struct Endpoint {
     bool closed;
     Segment *segment;
     Codec *codecs[SR_SIDES];
-    PyObject *pickler; /* dumps or loads, on a ring of objects */
+    PyObject *all_codecs; /* a tuple, which goes on with the methods' */
+    PyObject *pickler;    /* dumps or loads, on a ring of objects */
     struct columns columns;
     PyObject *loan; /* borrowed; the one that is LENDING */
 };
@@ -39,6 +40,12 @@ struct Endpoint {
 int endpoint_enter_slowly(Endpoint *self, const struct role *role, struct timeout *timeout);
 void endpoint_free_seat(Endpoint *self);
 int endpoint_raise_closed(Endpoint *self);
+
+/* Borrowed; NULL for a side without fields. */
+static inline Codec *endpoint_codec(const Endpoint *self, uint32_t side)
+{
+    return side < SR_SIDES ? self->codecs[side] : (Codec *)PyTuple_GetItem(self->all_codecs, side);
+}
 
 /* A wait for a seat counts against the timeout, which may be NULL. */
 static inline int endpoint_enter_within(Endpoint *self, const struct role *role,

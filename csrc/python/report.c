@@ -9,8 +9,10 @@ static const struct {
 } SHAPES[REPORTS] = {
     [INFO] = {"shm_ring._core.Info",
               {"id", "creator_pid", "kind", "lanes", "readers", "rows", "capacity", "lane_units",
-               "lane_bytes", "store_bytes", "total_bytes", "text"}},
-    [FIELD] = {"shm_ring._core.Field", {"name", "kind", "item_bytes", "shape", "offset"}},
+               "lane_bytes", "store_bytes", "total_bytes", "text", "slots", "methods",
+               "restartable"}},
+    [FIELD] = {"shm_ring._core.Field",
+               {"name", "kind", "item_bytes", "shape", "offset", "ragged", "max", "pad"}},
     [RECORD] = {"shm_ring._core.Record", {"fields", "size"}},
     [SEAT] = {"shm_ring._core.Seat", {"state", "taken", "lost", "pid"}},
     [LANE] = {"shm_ring._core.Lane", {"seat", "written", "read"}},
@@ -54,24 +56,27 @@ static PyObject *build_field(const struct sr_field *field, struct sr_span span)
         if (!length || PyTuple_SetItem(shape, axis, length))
             Py_CLEAR(shape);
     }
-    return report(FIELD, "yCHNK", field->name, field->kind, field->item_bytes, shape,
-                  (unsigned long long)span.offset);
+    return report(FIELD, "yCHNKIIy#", field->name, field->kind, field->item_bytes, shape,
+                  (ull)span.offset, field->ragged, field->max, field->pad,
+                  (Py_ssize_t)field->item_bytes);
 }
 
 PyObject *segment_describe(Segment *self, PyObject *Py_UNUSED(ignored))
 {
     const struct sr_segment *core = self->core;
     const struct sr_geometry *g = &core->geometry;
-    return report(INFO, "KIIIIIKKKKKy#", (ull)core->id, core->creator_pid, g->plan.kind,
+    return report(INFO, "KIIIIIKKKKKy#IIN", (ull)core->id, core->creator_pid, g->plan.kind,
                   g->plan.lanes, g->plan.readers, g->plan.rows, (ull)g->plan.capacity,
-                  (ull)g->limit, (ull)g->lane_bytes, (ull)(g->total - g->store_at), (ull)g->total,
-                  sr_segment_text(core), (Py_ssize_t)g->plan.text_bytes);
+                  (ull)sr_max(g->limit, g->slots), (ull)g->lane_bytes,
+                  (ull)(g->total - g->store_at), (ull)g->total, sr_segment_text(core),
+                  (Py_ssize_t)g->plan.text_bytes, g->slots, g->plan.methods,
+                  PyBool_FromLong(g->plan.restartable));
 }
 
 PyObject *segment_fields(Segment *self, PyObject *arg)
 {
     uint32_t side;
-    if (parse_index(arg, SR_SIDES, &side))
+    if (parse_index(arg, sr_plan_sides(&self->core->geometry.plan), &side))
         return NULL;
     const struct sr_record *record = &self->core->geometry.records[side];
     PyObject *list = PyList_New(record->count);
@@ -97,6 +102,8 @@ PyObject *segment_lane(Segment *self, PyObject *arg)
         return NULL;
     struct sr_lane_block *block = sr_segment_block(self->core, place.index);
     ull read = atomic_load(&block->read), written = atomic_load(&block->written);
+    if (self->core->geometry.plan.kind == SR_CHANNEL)
+        written += sr_open_slots(block);
     return report(LANE, "NKK", build_seat(self, place), written, read);
 }
 

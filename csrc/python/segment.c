@@ -31,15 +31,18 @@ static PyObject *wrap(int status, struct sr_segment *core)
     return (PyObject *)self;
 }
 
-/* A field crosses from Python as (name, kind, item bytes, shape). */
+/* A field crosses from Python as (name, kind, item bytes, shape, ragged, max, pad). */
 static int parse_field(PyObject *item, struct sr_field *field)
 {
-    const char *name;
+    const char *name, *pad = "";
+    Py_ssize_t pad_bytes = 0;
     int kind;
     PyObject *shape;
-    if (!PyArg_ParseTuple(item, "sCHO!", &name, &kind, &field->item_bytes, &PyTuple_Type, &shape))
+    if (!PyArg_ParseTuple(item, "sCHO!|IIy#", &name, &kind, &field->item_bytes, &PyTuple_Type,
+                          &shape, &field->ragged, &field->max, &pad, &pad_bytes))
         return -1;
     snprintf(field->name, sizeof field->name, "%s", name);
+    memcpy(field->pad, pad, sr_min((uint64_t)pad_bytes, sizeof field->pad));
     field->kind = (uint16_t)kind;
     field->dimensions = (uint32_t)PyTuple_Size(shape);
     for (uint32_t axis = 0; axis < sr_min(field->dimensions, SR_MAX_DIMENSIONS); axis++)
@@ -47,17 +50,39 @@ static int parse_field(PyObject *item, struct sr_field *field)
     return PyErr_Occurred() ? -1 : 0;
 }
 
+/* How many fields each side has, which also says how many methods there are. */
+static int parse_counts(PyObject *counts, struct sr_plan *plan)
+{
+    Py_ssize_t sides = PyTuple_Size(counts);
+    plan->methods = (uint32_t)(sr_max((uint64_t)sides, SR_SIDES) - SR_SIDES) / 2;
+    for (Py_ssize_t side = 0; side < sides; side++) {
+        uint32_t count;
+        if (parse_index(PyTuple_GetItem(counts, side), UINT16_MAX, &count))
+            return -1;
+        *(side < SR_SIDES ? &plan->fields[side] : &plan->method_fields) += count;
+    }
+    return 0;
+}
+
+static void mark_sides(PyObject *counts, struct sr_field *field, const struct sr_field *end)
+{
+    for (Py_ssize_t side = 0; side < PyTuple_Size(counts); side++)
+        for (long left = PyLong_AsLong(PyTuple_GetItem(counts, side)); left > 0 && field < end;
+             left--)
+            field++->side = (uint64_t)side;
+}
+
 static PyObject *create(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *name, *text;
     struct sr_plan plan = {0};
-    PyObject *list;
+    PyObject *counts, *list;
     Py_ssize_t text_bytes;
     unsigned long long capacity, store_bytes;
-    if (!PyArg_ParseTuple(args, "sIIIIKK(IIII)O!y#", &name, &plan.kind, &plan.lanes, &plan.readers,
-                          &plan.rows, &capacity, &store_bytes, &plan.fields[0], &plan.fields[1],
-                          &plan.fields[2], &plan.fields[3], &PyList_Type, &list, &text,
-                          &text_bytes))
+    if (!PyArg_ParseTuple(args, "sIIIIKKO!O!y#|I", &name, &plan.kind, &plan.lanes, &plan.readers,
+                          &plan.rows, &capacity, &store_bytes, &PyTuple_Type, &counts, &PyList_Type,
+                          &list, &text, &text_bytes, &plan.restartable) ||
+        parse_counts(counts, &plan))
         return NULL;
     plan.capacity = capacity;
     plan.store_bytes = store_bytes;
@@ -73,6 +98,7 @@ static PyObject *create(PyObject *Py_UNUSED(module), PyObject *args)
             PyMem_Free(fields);
             return NULL;
         }
+    mark_sides(counts, fields, fields + count);
     struct sr_segment *core = NULL;
     int status;
     Py_BEGIN_ALLOW_THREADS

@@ -7,7 +7,8 @@
 
 static const char TOO_LARGE[] = "one lane would be larger than the limit of 64 GiB";
 
-static uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
+/* A client's lane has as many slots as fit in this, but only those that it needs take memory. */
+#define SLOT_BUDGET (UINT64_C(32) << 20)
 
 /* A product that stops just past the limit, so that sums of products cannot overflow. */
 static uint64_t times(uint64_t a, uint64_t b)
@@ -20,7 +21,7 @@ static uint64_t times(uint64_t a, uint64_t b)
 
 uint32_t sr_plan_fields(const struct sr_plan *plan)
 {
-    uint32_t count = 0;
+    uint32_t count = plan->method_fields;
     for (int side = 0; side < SR_SIDES; side++)
         count += plan->fields[side];
     return count;
@@ -36,6 +37,24 @@ static uint64_t fnv1a(uint64_t hash, const void *data, size_t size)
 uint64_t sr_plan_checksum(const struct sr_plan *plan, const void *spec, size_t size)
 {
     return fnv1a(fnv1a(UINT64_C(0xcbf29ce484222325), plan, sizeof *plan), spec, size);
+}
+
+static bool has_sound_counts(const struct sr_plan *plan)
+{
+    const uint32_t *fields = plan->fields;
+    bool channel = plan->kind == SR_CHANNEL;
+    uint32_t sides = channel ? SR_SIDES : plan->kind == SR_RECORDS;
+    for (uint32_t side = 0; side < SR_SIDES; side++)
+        if (fields[side] > (side < sides ? SR_MAX_FIELDS : 0))
+            return false;
+    if ((sides == 1 && !fields[SR_REQUEST]) ||
+        plan->method_fields > 2 * plan->methods * SR_MAX_FIELDS)
+        return false;
+    if (!channel || (fields[SR_REQUEST] && fields[SR_REPLY]))
+        return true;
+    /* A channel with methods may do without the plain call. */
+    return plan->methods &&
+           !(fields[SR_REQUEST] | fields[SR_REPLY] | fields[SR_STATE] | fields[SR_PARAMS]);
 }
 
 static const char *check_plan(const struct sr_plan *plan)
@@ -55,13 +74,9 @@ static const char *check_plan(const struct sr_plan *plan)
         return "its spec or weight store is too large";
     if (!channel && (plan->capacity < 1 || plan->capacity > SR_MAX_LANE_BYTES))
         return "its capacity is out of range";
-    for (int side = 0; side < SR_SIDES; side++) {
-        bool needed = channel ? side <= SR_REPLY : plan->kind == SR_RECORDS && side == SR_REQUEST;
-        if (plan->fields[side] < (uint32_t)needed ||
-            plan->fields[side] > (needed || channel ? SR_MAX_FIELDS : 0))
-            return "its number of fields is out of range";
-    }
-    return NULL;
+    if (plan->methods > (channel ? SR_MAX_METHODS : 0))
+        return "its number of methods is out of range";
+    return has_sound_counts(plan) ? NULL : "its number of fields is out of range";
 }
 
 const char *sr_geometry_start(struct sr_geometry *g, const struct sr_plan *plan)
@@ -73,7 +88,7 @@ const char *sr_geometry_start(struct sr_geometry *g, const struct sr_plan *plan)
     g->blocks_at = g->readers_at + plan->readers * sizeof(struct sr_reader_block);
     g->fields_at = g->blocks_at + plan->lanes * sizeof(struct sr_lane_block);
     g->text_at = g->fields_at + sr_plan_fields(plan) * sizeof(struct sr_field);
-    g->lanes_at = round_up(g->text_at + plan->text_bytes, plan->page_bytes);
+    g->lanes_at = sr_round_up(g->text_at + plan->text_bytes, plan->page_bytes);
     return NULL;
 }
 
@@ -97,13 +112,25 @@ static bool is_known_dtype(const struct sr_field *field)
     }
 }
 
+static void add_ragged(struct sr_record *record, uint32_t index, uint64_t item)
+{
+    const struct sr_field *field = &record->fields[index];
+    bool array = field->ragged == SR_RAGGED_ARRAY;
+    record->spans[index] = (struct sr_span){.item = array ? item : 0};
+    if (!array)
+        record->texts++;
+    else if (!record->arrays++ || field->max < record->max_length)
+        record->max_length = field->max;
+}
+
 static const char *lay_out_record(struct sr_record *record)
 {
     uint64_t end = 0, widest = 1;
     for (uint32_t i = 0; i < record->count; i++) {
         const struct sr_field *field = &record->fields[i];
         if (!is_known_dtype(field) || field->dimensions > SR_MAX_DIMENSIONS ||
-            !memchr(field->name, 0, sizeof field->name))
+            !memchr(field->name, 0, sizeof field->name) || field->ragged >= SR_RAGGED_KINDS ||
+            (field->ragged && (field->max < 1 || field->max > SR_MAX_LENGTH)))
             return "a field is malformed";
         uint64_t size = field->item_bytes, extent = size;
         for (uint32_t axis = 0; axis < field->dimensions; axis++) {
@@ -112,12 +139,18 @@ static const char *lay_out_record(struct sr_record *record)
         }
         if (extent > SR_MAX_LANE_BYTES)
             return TOO_LARGE;
+        if (field->ragged) {
+            if (times(extent, field->max) > SR_MAX_LANE_BYTES)
+                return TOO_LARGE;
+            add_ragged(record, i, size);
+            continue;
+        }
         uint64_t alignment = field->kind == 'c' ? field->item_bytes / 2u : field->item_bytes;
-        record->spans[i] = (struct sr_span){round_up(end, alignment), size};
+        record->spans[i] = (struct sr_span){.offset = sr_round_up(end, alignment), .size = size};
         end = record->spans[i].offset + size;
         widest = sr_max(widest, alignment);
     }
-    record->size = round_up(end, widest);
+    record->size = sr_round_up(end, widest);
     return NULL;
 }
 
@@ -126,7 +159,7 @@ static uint64_t lay_out_records(struct sr_geometry *g)
 {
     g->unit_bytes = g->records[SR_REQUEST].size;
     g->units = g->limit = g->plan.capacity;
-    g->tickets_at = round_up(times(g->units, sr_max(g->unit_bytes, 1)), 128);
+    g->tickets_at = sr_round_up(times(g->units, sr_max(g->unit_bytes, 1)), 128);
     return g->tickets_at + (g->plan.lanes > 1 ? g->units * sizeof(uint64_t) : 0);
 }
 
@@ -135,8 +168,20 @@ static uint64_t lay_out_messages(struct sr_geometry *g)
     g->framed = true;
     g->unit_bytes = sizeof(struct sr_frame);
     g->limit = sr_frame_units(g->plan.capacity);
-    g->units = round_up(g->limit * g->unit_bytes, g->plan.page_bytes) / g->unit_bytes;
+    g->units = sr_round_up(g->limit * g->unit_bytes, g->plan.page_bytes) / g->unit_bytes;
     return g->units * g->unit_bytes;
+}
+
+/* No less than any payload of the record can take; see payload.h. */
+static uint64_t payload_room(const struct sr_record *record, uint64_t rows)
+{
+    uint64_t room = sr_round_up(times(rows, record->size), 16);
+    for (uint32_t i = 0; i < record->count; i++)
+        if (record->fields[i].ragged == SR_RAGGED_ARRAY)
+            room += sr_round_up(times(rows * record->max_length, record->spans[i].item), 16);
+        else if (record->fields[i].ragged)
+            room += rows * (sizeof(uint32_t) + record->fields[i].max);
+    return room;
 }
 
 static uint64_t lay_out_channel(struct sr_geometry *g)
@@ -144,23 +189,61 @@ static uint64_t lay_out_channel(struct sr_geometry *g)
     const struct sr_record *records = g->records;
     g->max_rows = g->plan.rows ? g->plan.rows : 1;
     g->flagged = records[SR_STATE].count || records[SR_PARAMS].count;
-    uint64_t request =
-        times(g->max_rows, sr_max(records[SR_REQUEST].size, records[SR_PARAMS].size));
-    uint64_t reply = times(g->max_rows, sr_max(records[SR_REPLY].size, records[SR_STATE].size));
-    g->request_at = g->flagged ? round_up(g->max_rows, 128) : 0;
-    g->reply_at = g->request_at + round_up(request, 128);
-    return g->reply_at + sr_max(reply, SR_ERROR_BYTES);
+    uint64_t request = 0,
+             reply = sr_max(SR_ERROR_BYTES, payload_room(&records[SR_STATE], g->max_rows));
+    for (uint32_t method = 0; method <= g->plan.methods; method++) {
+        const struct sr_record *pair = &records[sr_request_side(method)];
+        request = sr_max(request, payload_room(&pair[SR_REQUEST], g->max_rows));
+        reply = sr_max(reply, payload_room(&pair[SR_REPLY], g->max_rows));
+    }
+    g->request_at =
+        sizeof(struct sr_request_head) + (g->flagged ? sr_round_up(g->max_rows, 16) : 0);
+    g->reply_head_at = sr_round_up(g->request_at + request, 128);
+    g->reply_at = g->reply_head_at + sizeof(struct sr_reply_head);
+    g->slot_bytes = sr_round_up(g->reply_at + reply, 128);
+    g->slots =
+        g->flagged ? 1 : (uint32_t)sr_min(sr_max(SLOT_BUDGET / g->slot_bytes, 1), SR_MAX_SLOTS);
+    g->slot_words = (g->slots + 63) / 64;
+    g->params_at = g->slots * g->slot_bytes;
+    return g->params_at + payload_room(&records[SR_PARAMS], g->max_rows);
+}
+
+/* Requests may be ragged. So may the arrays of a reply, which have their request's length. */
+static bool is_ragged_in_vain(const struct sr_geometry *g, uint32_t side)
+{
+    const struct sr_record *record = &g->records[side];
+    if (g->plan.kind != SR_CHANNEL || side == SR_STATE || side == SR_PARAMS)
+        return record->arrays || record->texts;
+    if (side % 2 == SR_REQUEST)
+        return false;
+    const struct sr_record *request = record - 1;
+    return record->texts ||
+           (record->arrays && (!request->arrays || record->max_length < request->max_length));
+}
+
+static uint32_t count_fields(const struct sr_field *first, const struct sr_field *end,
+                             uint32_t side)
+{
+    const struct sr_field *field = first;
+    while (field < end && field->side == side)
+        field++;
+    return (uint32_t)(field - first);
 }
 
 const char *sr_geometry_finish(struct sr_geometry *g, const struct sr_field *fields,
                                struct sr_span *spans)
 {
-    for (int side = 0; side < SR_SIDES; side++) {
-        uint32_t count = g->plan.fields[side];
+    const struct sr_field *end = fields + sr_plan_fields(&g->plan);
+    for (uint32_t side = 0; side < sr_plan_sides(&g->plan); side++) {
+        uint32_t count = side < SR_SIDES ? g->plan.fields[side] : count_fields(fields, end, side);
+        if (side >= SR_SIDES && (!count || count > SR_MAX_FIELDS))
+            return "a method's number of fields is out of range";
         g->records[side] = (struct sr_record){.count = count, .fields = fields, .spans = spans};
         const char *wrong = lay_out_record(&g->records[side]);
         if (wrong)
             return wrong;
+        if (is_ragged_in_vain(g, side))
+            return "a field is ragged where none can be";
         fields += count;
         spans += count;
     }
@@ -169,7 +252,9 @@ const char *sr_geometry_finish(struct sr_geometry *g, const struct sr_field *fie
                                                    : lay_out_messages(g);
     if (needed > SR_MAX_LANE_BYTES)
         return TOO_LARGE;
-    g->lane_bytes = round_up(needed, g->plan.page_bytes);
+    g->lane_bytes = sr_round_up(needed, g->plan.page_bytes);
+    g->opening_bytes =
+        g->slots > 1 ? sr_round_up(g->slot_bytes, g->plan.page_bytes) : g->lane_bytes;
     g->store_at = g->lanes_at + g->plan.lanes * g->lane_bytes;
     g->total = g->store_at + (g->framed ? 0 : g->plan.store_bytes);
     return g->total > SR_MAX_SEGMENT_BYTES ? "it would be larger than the limit of 4 TiB" : NULL;

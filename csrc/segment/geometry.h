@@ -10,22 +10,26 @@
 #include "layout.h"
 
 struct sr_span {
-    uint64_t offset, size;
+    uint64_t offset, size; /* both 0 for a ragged field */
+    uint64_t item;         /* the bytes of one item of a ragged array */
 };
 
-/* One record, laid out as a C struct. */
+/* One record. Its fixed fields are laid out as a C struct; payload.h places the ragged ones. */
 struct sr_record {
     uint32_t count;
     uint64_t size;
     const struct sr_field *fields;
     struct sr_span *spans;
+    uint32_t arrays, texts; /* how many fields are ragged */
+    uint32_t max_length;    /* that all of its ragged arrays allow */
 };
 
 struct sr_geometry {
     struct sr_plan plan;
-    struct sr_record records[SR_SIDES];
+    struct sr_record records[SR_MAX_SIDES];
     uint64_t readers_at, blocks_at, fields_at, text_at, lanes_at, store_at, total;
     uint64_t lane_bytes;
+    uint64_t opening_bytes; /* the part of a lane that is allocated when its seat is taken */
 
     /* A ring's cursors count units: records, or pieces of a message the size of a frame. */
     bool framed;
@@ -33,10 +37,10 @@ struct sr_geometry {
     uint64_t limit;             /* the most units that may be unread */
     uint64_t tickets_at;        /* within a lane of records */
 
-    /* A channel's lane: row flags, then the request, then the reply. */
-    uint32_t max_rows;
-    bool flagged;
-    uint64_t request_at, reply_at;
+    /* A channel's lane: slots, then params. A slot: head, row flags and request; head and reply. */
+    uint32_t max_rows, slots, slot_words;
+    bool flagged; /* it has state or params, and so one slot */
+    uint64_t slot_bytes, request_at, reply_head_at, reply_at, params_at;
 };
 
 /* Step one checks the plan and places all that precedes the lanes. Step two checks the fields and
@@ -44,6 +48,17 @@ struct sr_geometry {
 const char *sr_geometry_start(struct sr_geometry *geometry, const struct sr_plan *plan);
 const char *sr_geometry_finish(struct sr_geometry *geometry, const struct sr_field *fields,
                                struct sr_span *spans);
+
+static inline uint32_t sr_plan_sides(const struct sr_plan *plan)
+{
+    return SR_SIDES + 2 * plan->methods;
+}
+
+/* Method 0 is the plain call. Each method's reply is the side after its request. */
+static inline uint32_t sr_request_side(uint32_t method)
+{
+    return method ? SR_SIDES + 2 * (method - 1) : SR_REQUEST;
+}
 
 uint32_t sr_plan_fields(const struct sr_plan *plan);
 
@@ -53,6 +68,11 @@ uint64_t sr_plan_checksum(const struct sr_plan *plan, const void *spec, size_t s
 static inline uint64_t sr_min(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 static inline uint64_t sr_max(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
+static inline uint64_t sr_round_up(uint64_t value, uint64_t step)
+{
+    return (value + step - 1) / step * step;
+}
 
 /* The units that a message of `size` bytes takes, with its frame. */
 static inline uint64_t sr_frame_units(uint64_t size)

@@ -20,6 +20,10 @@ enum {
     SR_MAX_LANES = 4096,
     SR_MAX_READERS = 64,
     SR_MAX_ROWS = 65536,
+    SR_MAX_SLOTS = 256, /* of a client's lane */
+    SR_SLOT_WORDS = SR_MAX_SLOTS / 64,
+    SR_MAX_METHODS = 64,
+    SR_MAX_LENGTH = 1 << 30, /* of a ragged field */
     SR_MAX_FIELDS = 1024,
     SR_MAX_DIMENSIONS = 16,
     SR_MAX_FIELD_NAME = 255,
@@ -40,24 +44,34 @@ enum {
 
 enum sr_kind { SR_RECORDS, SR_BYTES, SR_OBJECTS, SR_CHANNEL, SR_KINDS };
 enum sr_side { SR_REQUEST, SR_REPLY, SR_STATE, SR_PARAMS, SR_SIDES }; /* a ring has the first */
+enum { SR_MAX_SIDES = SR_SIDES + 2 * SR_MAX_METHODS }; /* then each method's request and reply */
 
 /* All that the creator chooses. Every offset follows from this and the fields. */
 struct sr_plan {
     uint32_t kind, lanes, readers;
     uint32_t rows;             /* the most in one request, or 0 for no leading axis */
+    uint32_t methods;          /* beside the plain call */
+    uint32_t restartable;      /* the creator replaces a batcher that dies */
     uint32_t fields[SR_SIDES]; /* how many each record has */
+    uint32_t method_fields;    /* in all; each says whose it is */
     uint32_t text_bytes;       /* JSON for Python: how the fields nest */
     uint32_t page_bytes;
     uint64_t capacity;    /* of a ring's lane, in records or bytes */
     uint64_t store_bytes; /* where a server's weights travel; allocated on use */
 };
 
+enum sr_ragged { SR_FIXED, SR_RAGGED_ARRAY, SR_RAGGED_STR, SR_RAGGED_BYTES, SR_RAGGED_KINDS };
+
+/* Of a ragged array, the dtype and shape are one item's. */
 struct sr_field {
     char name[SR_MAX_FIELD_NAME + 1];
     uint16_t kind; /* NumPy's letter: b, i, u, f or c */
     uint16_t item_bytes;
     uint32_t dimensions;
     uint64_t shape[SR_MAX_DIMENSIONS];
+    uint32_t ragged, max; /* in items, or bytes of text */
+    char pad[32];         /* one element */
+    uint64_t side;        /* read only in the methods' fields, which lie in its order */
 };
 
 /* Written once, before the magic. */
@@ -93,7 +107,7 @@ struct sr_seat {
 /* Batches of up to SR_EXACT_SIZES rows have a counter each; then one per power of two. */
 enum { SR_EXACT_SIZES = 256, SR_SIZE_COUNTERS = SR_EXACT_SIZES + 21 };
 
-/* Latencies have eight counters to each doubling of their nanoseconds. */
+/* Latencies are counted by the sr_magnitude() of their nanoseconds: eight to each doubling. */
 enum { SR_LATENCY_STEPS = 8, SR_LATENCY_COUNTERS = 42 * SR_LATENCY_STEPS };
 
 enum sr_counter {
@@ -112,23 +126,23 @@ enum sr_counter {
 struct sr_reader_block {
     SR_LINE struct sr_seat seat;
     _Atomic uint32_t bell;
-    SR_LINE _Atomic uint64_t version; /* of the weights that this batcher runs */
-    _Atomic uint64_t handled;         /* the last of header->posted that it has dealt with */
+    SR_LINE _Atomic uint64_t watched[SR_MAX_LANES / 64]; /* the lanes that it scans; see slot.h */
+    SR_LINE _Atomic int64_t seen_alive_at; /* a hint, by which long waiters share their probes */
+    SR_LINE _Atomic uint64_t version;      /* of the weights that this batcher runs */
+    _Atomic uint64_t handled;              /* the last of header->posted that it has dealt with */
     _Atomic uint64_t counters[SR_COUNTERS];
     _Atomic uint64_t sizes[SR_SIZE_COUNTERS];
     _Atomic uint64_t latencies[SR_LATENCY_COUNTERS];
 };
 
-/* In a channel a lane holds one request and its reply: `written` counts the requests, `read` the
- * replies, and the words beside each cursor are published by it. */
+/* A ring uses the cursors, and a channel the bits beside them, one for each slot; see slot.h. */
 struct sr_lane_block {
     SR_LINE struct sr_seat seat;
     SR_LINE _Atomic uint64_t written;
-    _Atomic uint32_t operation, rows;
-    _Atomic int64_t asked_at;
+    _Atomic uint64_t asked[SR_SLOT_WORDS];
+    _Atomic uint32_t coming; /* a hint: the client's threads that are about to ask again */
     SR_LINE _Atomic uint64_t read;
-    _Atomic uint64_t version;
-    _Atomic uint32_t error_bytes; /* 0 for a good reply */
+    _Atomic uint64_t answered[SR_SLOT_WORDS];
 };
 
 /* What precedes each message of a bytes ring. */
@@ -138,6 +152,27 @@ struct sr_frame {
 };
 
 enum sr_operation { SR_CALL, SR_SET_PARAMS, SR_GET_STATE, SR_OPERATIONS };
+
+/* How far a request had come when its batcher died. */
+enum sr_progress { SR_UNSEEN, SR_GATHERED, SR_RERUN_ALONE };
+
+/* What precedes a request. Once it is asked, only the batcher writes, and only `progress`. */
+struct sr_request_head {
+    int64_t asked_at; /* it grows with each request of a client, and so gives their order */
+    uint32_t rows;
+    uint32_t length;      /* of its ragged arrays; or if it has none, of its longest text */
+    uint32_t epoch;       /* of the batcher that holds this client's state */
+    uint32_t params_rows; /* how many rows of params lie in the lane */
+    uint8_t operation, method, progress, unused[5];
+};
+
+/* What precedes a reply. A batcher's epoch is how often its seat has been taken. */
+struct sr_reply_head {
+    uint64_t version;
+    uint32_t epoch;
+    uint32_t error_bytes; /* 0 for a good reply */
+    uint32_t state_lost, unused[3];
+};
 
 /* One byte of these goes with each row, where a channel has state or params. */
 enum { SR_ROW_RESET = 1, SR_ROW_DEFAULT_PARAMS = 2 };

@@ -101,7 +101,7 @@ static int fill_segment(struct sr_segment *segment)
     if (error)
         return sr_fail_segment(error, "cannot size segment '%s': %s", segment->name,
                                strerror(error));
-    int status = sr_segment_allocate(segment, 0, g->lanes_at + g->lane_bytes);
+    int status = sr_segment_allocate(segment, 0, g->lanes_at + g->opening_bytes);
     if (status || (status = map(segment)))
         return status;
     segment->id = sr_os_random();

@@ -64,6 +64,16 @@ static inline char *sr_segment_lane(const struct sr_segment *segment, uint32_t i
     return sr_segment_at(segment, g->lanes_at + index * g->lane_bytes * (g->framed ? 2 : 1));
 }
 
+/* How many requests of a client's lane await their replies. */
+static inline uint32_t sr_open_slots(const struct sr_lane_block *block)
+{
+    int count = 0;
+    for (int word = 0; word < SR_SLOT_WORDS; word++)
+        count += __builtin_popcountll(atomic_load(&block->asked[word]) ^
+                                      atomic_load(&block->answered[word]));
+    return (uint32_t)count;
+}
+
 static inline uint32_t sr_segment_lanes_used(const struct sr_segment *segment)
 {
     /* [open lane] in seat.c comes before any commit in that lane. */

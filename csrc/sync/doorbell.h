@@ -13,6 +13,9 @@
  * private which sleep it has rung for. It thus rings once per sleep, and one that is killed or
  * stopped half-way has changed nothing that could silence the others.
  *
+ * The threads of a process may share a seat's doorbell. Each then announces a new sleep, none
+ * withdraws, and a ring wakes them all.
+ *
  * The doorbell is a hint. A peer can die between commit and ring, so every sleep has a bound. */
 #ifndef SR_DOORBELL_H
 #define SR_DOORBELL_H
@@ -25,6 +28,7 @@ struct sr_doorbell {
     _Atomic uint32_t *futex; /* up to 32 sleepers share one, so one call can wake a whole batch */
     uint32_t bit;
     uint32_t rung;
+    bool shared; /* by several sleepers */
 };
 
 static inline struct sr_doorbell sr_doorbell_of_reader(const struct sr_segment *segment,
@@ -46,9 +50,11 @@ static inline uint32_t sr_doorbell_announce(struct sr_doorbell *bell)
 {
     /* Pairs with [ring]: if this sees a ring, the look that follows sees the commit before it. */
     uint32_t seen = atomic_load_explicit(bell->futex, memory_order_acquire);
-    uint32_t sleep = (atomic_load_explicit(bell->sleep, memory_order_relaxed) + 1) | 1;
+    uint32_t last = atomic_load_explicit(bell->sleep, memory_order_relaxed);
     /* [announce] pairs with [listen]: a ring for this sleep comes after `seen` was read. */
-    atomic_store_explicit(bell->sleep, sleep, memory_order_release);
+    while (!atomic_compare_exchange_weak_explicit(bell->sleep, &last, (last + 1) | 1,
+                                                  memory_order_release, memory_order_relaxed)) {
+    }
     /* [sleeper fence] pairs with [waker fence]: the announcement is out before the last look. */
     atomic_thread_fence(memory_order_seq_cst);
     return seen;
@@ -61,6 +67,8 @@ static inline void sr_doorbell_sleep(struct sr_doorbell *bell, uint32_t seen, in
 
 static inline void sr_doorbell_withdraw(struct sr_doorbell *bell)
 {
+    if (bell->shared)
+        return;
     /* Relaxed is enough: a waker that misses this only makes a needless system call. */
     uint32_t sleep = atomic_load_explicit(bell->sleep, memory_order_relaxed);
     atomic_store_explicit(bell->sleep, sleep + 1, memory_order_relaxed);

@@ -30,6 +30,8 @@ void sr_endpoint_leave(struct sr_endpoint *endpoint, bool failed)
 
 void sr_endpoint_free(struct sr_endpoint *endpoint)
 {
+    if (endpoint->dispose)
+        endpoint->dispose(endpoint);
     sr_endpoint_leave(endpoint, false);
     sr_os_unlock(&endpoint->lock);
     free(endpoint);

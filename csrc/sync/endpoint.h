@@ -29,6 +29,8 @@ struct sr_endpoint {
     struct sr_backoff backoff;
     uint32_t events_seen;
     int64_t next_probe;
+    bool patient; /* a wait that has lasted SR_PATIENT_TIME sleeps eight times as long */
+    void (*dispose)(struct sr_endpoint *endpoint); /* NULL, or what to do before it is freed */
 };
 
 /* What a wait is for. */
@@ -38,6 +40,8 @@ struct sr_goal {
     /* Why it can never be reached, or SHM_RING_OK. It may probe locks only if `probe`. */
     int (*abort_reason)(struct sr_endpoint *endpoint, bool probe);
 };
+
+#define SR_PATIENT_TIME (1000 * SR_MS)
 
 /* The longest sleep. Tests lengthen it, so that a lost wake cannot hide behind it. */
 extern int64_t sr_sleep_bound;

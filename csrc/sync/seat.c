@@ -59,9 +59,9 @@ static int open_lane(const struct sr_segment *segment, uint32_t index)
     const struct sr_geometry *g = &segment->geometry;
     if (sr_seat_read(segment, (struct sr_place){.index = index}).state == SR_SEAT_NEVER) {
         uint64_t offset = g->lanes_at + index * g->lane_bytes;
-        int status = sr_segment_allocate(segment, offset, g->lane_bytes);
+        int status = sr_segment_allocate(segment, offset, g->opening_bytes);
         if (status && index) /* the part that fitted would keep /dev/shm full */
-            sr_os_deallocate(segment->fd, offset, g->lane_bytes);
+            sr_os_deallocate(segment->fd, offset, g->opening_bytes);
         if (status)
             return status;
     }
@@ -103,7 +103,7 @@ static bool is_vacant_and_drained(const struct sr_segment *segment, struct sr_pl
 {
     struct sr_lane_block *block = sr_segment_block(segment, place.index);
     return sr_seat_read(segment, place).state != SR_SEAT_ATTACHED &&
-           atomic_load(&block->written) == atomic_load(&block->read);
+           atomic_load(&block->written) == atomic_load(&block->read) && !sr_open_slots(block);
 }
 
 /* The lowest seat that will do: that keeps scans short, reuses memory, and spreads clients evenly

@@ -26,12 +26,14 @@ int sr_stream_check(const struct sr_segment *segment)
 int sr_reader_check(const struct sr_segment *segment, uint32_t index, bool probe)
 {
     struct sr_place place = {.reader = true, .index = index};
-    struct sr_seat_view view = probe ? sr_seat_probe(segment, place) : sr_seat_read(segment, place);
+    bool replaced = segment->geometry.plan.restartable; /* if it dies, so its death is no news */
+    struct sr_seat_view view =
+        probe && !replaced ? sr_seat_probe(segment, place) : sr_seat_read(segment, place);
     struct sr_seat *seat = sr_seat_at(segment, place);
     const char *role = segment->geometry.plan.kind == SR_CHANNEL ? "batcher" : "consumer";
     if (view.state == SR_SEAT_CLOSED)
         return sr_fail(SHM_RING_CLOSED, "the %s of '%s' has closed", role, segment->name);
-    if (view.state == SR_SEAT_FAILED)
+    if (view.state == SR_SEAT_FAILED && !replaced)
         return sr_fail(SHM_RING_PEER_DIED, "the %s of '%s' (process %u) %s", role, segment->name,
                        atomic_load(&seat->lost_pid), sr_seat_fate(seat));
     return SHM_RING_OK;

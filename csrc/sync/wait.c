@@ -120,8 +120,10 @@ int sr_endpoint_wait(struct sr_endpoint *endpoint, const struct sr_goal *goal, i
                 backoff->last_wait = now - began;
             return status ? status : SHM_RING_TIMEOUT;
         }
+        int64_t bound =
+            sr_sleep_bound * (endpoint->patient && now - began > SR_PATIENT_TIME ? 8 : 1);
         if ((resumed || !stay_awake(endpoint, goal, now, deadline)) &&
-            !sleep_once(endpoint, goal, (int64_t)sr_min(deadline, now + sr_sleep_bound))) {
+            !sleep_once(endpoint, goal, (int64_t)sr_min(deadline, now + bound))) {
             backoff->began = began;
             return SR_AGAIN;
         }

@@ -10,23 +10,28 @@ import numpy as np
 from .. import _core
 from .._errors import SpecError
 from . import tree as _tree
-from .convert import NUMERIC, Array, as_array, is_tensor
+from .call import Args as Args
+from .call import Ragged as Ragged
+from .convert import NUMERIC, as_array, convert, is_tensor
 from .spec import Field, Spec
 
 
 class Example(NamedTuple):
     spec: Spec
-    values: list[Array]  # one for each field
+    values: list[Any]  # an array for each field, or for a ragged one its item; or a text
 
 
-def read_example(argument: str, example: Any, *, allow_none: bool = False) -> Example:
+def read_example(
+    argument: str, example: Any, *, allow_none: bool = False, call: bool = False
+) -> Example:
     """Describe `example`, or raise a SpecError that names the argument it came as.
 
-    With `allow_none`, a None in a dict or tuple stands for itself, and takes no field.
+    With `allow_none`, a None in a dict or tuple stands for itself, and takes no field. With `call`,
+    it may be an Args, and have Ragged fields.
     """
-    reader = _Reader(allow_none)
+    reader = _Reader(allow_none, call)
     try:
-        tree = reader.read(example, "", 0)
+        tree = reader.read_root(example)
         if not reader.fields:
             raise SpecError("it has no fields")
     except SpecError as error:
@@ -35,14 +40,29 @@ def read_example(argument: str, example: Any, *, allow_none: bool = False) -> Ex
 
 
 class _Reader:
-    def __init__(self, allow_none: bool) -> None:
+    def __init__(self, allow_none: bool, call: bool) -> None:
+        self.call = call
         self.allow_none = allow_none
         self.fields: list[Field] = []
-        self.values: list[Array] = []
+        self.values: list[Any] = []
         self.branches = 0
+
+    def read_root(self, value: Any) -> _tree.Tree:
+        if not (self.call and isinstance(value, Args)):
+            return self.read(value, "", 0)
+        if "timeout" in value.kwargs:
+            raise SpecError("the keyword 'timeout' is the client's own, so Args cannot have it")
+        tree = self.read(dict(enumerate(value.args)) | value.kwargs, "", 0)
+        return tree and tree._replace(positional=len(value.args))
 
     def read(self, value: Any, path: str, depth: int) -> _tree.Tree:
         value = _unwrap_space(value, path)
+        if isinstance(value, Args) or (isinstance(value, Ragged) and not self.call):
+            what = "a whole request" if isinstance(value, Args) else "a field of a call"
+            raise SpecError(f"{_tree.where(path)}: {type(value).__name__} can only be {what}")
+        if isinstance(value, Ragged):
+            self.read_ragged(value, path)
+            return None
         if value is None and self.allow_none:
             return _tree.NONE
         if not isinstance(value, Mapping | tuple):
@@ -66,6 +86,28 @@ class _Reader:
             for label, item in zip(branch.labels, items, strict=True)
         )
         return branch._replace(children=tuple(children))
+
+    def read_ragged(self, ragged: Ragged, path: str) -> None:
+        if ragged.item is str or ragged.item is bytes:
+            self.read_field(np.uint8(0), path)
+            self.fields[-1] = self.fields[-1]._replace(ragged=ragged.item.__name__, max=ragged.max)
+            self.values[-1] = "a" if ragged.item is str else b"a"
+            return
+        item = _unwrap_space(ragged.item, path)
+        if isinstance(item, Mapping | tuple | Ragged | Args | type):
+            raise SpecError(
+                f"{_tree.where(path)}: the item of a Ragged is a scalar, an array, str or bytes; "
+                f"got {reprlib.repr(item)}"
+            )
+        self.read_field(item, path)
+        field = self.fields[-1]
+        try:
+            pad = convert(path, as_array(path, ragged.pad), field.dtype)
+        except SpecError as error:
+            raise SpecError(f"pad= of {error}") from None
+        if pad.ndim:
+            raise SpecError(f"pad= of {_tree.where(path)}: expected a scalar, got {pad.shape}")
+        self.fields[-1] = field._replace(ragged="array", max=ragged.max, pad=pad[()])
 
     def read_field(self, value: Any, path: str) -> None:
         if len(self.fields) == _core.MAX_FIELDS:

@@ -1,7 +1,6 @@
 """The plain description of a record: its fields, and how they nest."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -10,19 +9,10 @@ import numpy as np
 from .._errors import SpecError
 from . import tree as _tree
 from .convert import as_array, convert, is_tensor, refuse_masked
+from .field import Field
+from .ragged import as_items, as_text, as_texts
 
-
-class Field(NamedTuple):
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
-
-    def __str__(self) -> str:
-        return f"{self.name}{': ' if self.name else ''}{self.dtype} {self.shape}"
+__all__ = ["Field", "Slot", "Spec"]
 
 
 class Spec(NamedTuple):
@@ -32,6 +22,34 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self.fields)
+
+    @property
+    def max_length(self) -> int:
+        """The most items that its ragged arrays can have, or 0 if there are none."""
+        return min((field.max for field in self.fields if field.ragged == "array"), default=0)
+
+    @property
+    def positional(self) -> int | None:
+        """How many positional arguments its example has, if that is an Args."""
+        return self.tree.positional if self.tree else None
+
+    @property
+    def takes_args(self) -> bool:
+        return self.positional is not None
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        return _tree.keywords(self.tree)
+
+    def with_ragged(self, indices: Collection[int], most: int) -> "Spec":
+        """Return the spec in which these fields' first axis is a length of up to `most`."""
+        fields = (
+            field._replace(shape=field.shape[1:], ragged="array", max=most)
+            if i in indices
+            else field
+            for i, field in enumerate(self.fields)
+        )
+        return Spec(self.tree, tuple(fields))
 
     def flatten(self, value: Any) -> list[Any]:
         return _tree.flatten(self.tree, value)
@@ -56,38 +74,59 @@ class Spec(NamedTuple):
 
         The codec calls this for whatever it cannot copy as it is. With `batched` the value has a
         leading axis or is a list of records. With `out` it is to be written to, so it is only
-        checked.
+        checked. The codec knows an Args as a dict.
         """
         if batched and not out and self._lists_records(value):
             records = [self.flatten(self.conform(record, False, False)) for record in value]
             leaves: list[Any] = [[record[i] for record in records] for i in range(len(self.fields))]
         else:
             leaves = _tree.flatten(self.tree, value, in_order=out)
-        arrays, rows = [], None
-        for field, leaf in zip(self.fields, leaves, strict=True):
+        sizes: dict[str, int] = {}
+        pairs = zip(self.fields, leaves, strict=True)
+        fitted = [self._fit(field, leaf, batched, out, sizes) for field, leaf in pairs]
+        tree = self.tree._replace(positional=None) if self.tree and self.takes_args else self.tree
+        return _tree.unflatten(tree, iter(fitted))
+
+    def _fit(self, field: Field, leaf: Any, batched: bool, out: bool, sizes: dict[str, int]) -> Any:
+        """`sizes` has the rows and the length, as the first field to show each of them had it."""
+        if field.is_text:
+            return _fit_texts(field, leaf, sizes) if batched else as_text(field, leaf)
+        if field.ragged:
+            array = as_items(field, leaf, batched, self.max_length)
+        elif batched and isinstance(leaf, list) and not leaf and not out:
+            array = np.empty((0, *field.shape), field.dtype)
+        else:
             array = _as_target(field, leaf, batched) if out else as_array(field.name, leaf)
-            if batched and isinstance(leaf, list) and not leaf:
-                array = np.empty((0, *field.shape), field.dtype)
-            if batched and rows is None and array.ndim == len(field.shape) + 1:
-                rows = len(array)
-            shape = (rows, *field.shape) if batched else field.shape
-            if array.shape != shape or (out and array.dtype != field.dtype):
-                expected = str(shape).replace("None", "n")
-                raise SpecError(
-                    f"{'out= ' if out else ''}{_tree.where(field.name)}: expected {field.dtype} "
-                    f"{expected}, got {array.dtype} {array.shape}"
-                )
-            if out:
-                arrays.append(array if is_tensor(leaf) else leaf)
-            else:
-                arrays.append(convert(field.name, array, field.dtype))
-        return self.unflatten(arrays)
+        axes = ["n"] * batched + ["length"] * bool(field.ragged)
+        if array.ndim == len(axes) + len(field.shape):
+            for axis, size in zip(axes, array.shape, strict=False):
+                sizes.setdefault(axis, size)
+        shape = (*(sizes.get(axis, axis) for axis in axes), *field.shape)
+        if array.shape != shape or (out and array.dtype != field.dtype):
+            expected = str(shape).replace("'", "")
+            note = ": all ragged arrays have one length" * (
+                field.ragged is not None and "length" in sizes
+            )
+            raise SpecError(
+                f"{'out= ' if out else ''}{_tree.where(field.name)}: expected {field.dtype} "
+                f"{expected}, got {array.dtype} {array.shape}{note}"
+            )
+        if out:
+            return array if is_tensor(leaf) else leaf
+        return convert(field.name, array, field.dtype)
 
     def _lists_records(self, value: Any) -> bool:
         """A list may stand for a tuple too, but then its items are columns, and no records."""
         if self.tree is None or not isinstance(value, list):
             return False
         return self.tree.keys is not None or not value or isinstance(value[0], tuple | list)
+
+
+def _fit_texts(field: Field, leaf: Any, sizes: dict[str, int]) -> list[str | bytes]:
+    texts = as_texts(field, leaf)
+    if sizes.setdefault("n", len(texts)) != len(texts):
+        raise SpecError(f"{_tree.where(field.name)}: expected {sizes['n']} rows, got {len(texts)}")
+    return texts
 
 
 def _as_target(field: Field, leaf: Any, batched: bool) -> np.ndarray[Any, Any]:

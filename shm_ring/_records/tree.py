@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from .._errors import SpecError
+from .call import Args
 
 MAX_DEPTH = 32
 MAX_BRANCHES = 4096
@@ -28,6 +29,7 @@ class Branch(NamedTuple):
     keys: tuple[Key, ...] | None = None
     named: Named | None = None
     is_none: bool = False  # it stands for None, and has no children
+    positional: int | None = None  # of an Args: so many keys are positions, and the rest keywords
 
     @property
     def labels(self) -> tuple[Key, ...]:
@@ -89,6 +91,8 @@ def flatten(tree: Tree, value: Any, path: str = "", *, in_order: bool = False) -
         if value is not None:
             raise SpecError(f"{where(path)}: expected None, got {type(value).__name__}")
         return []
+    if tree.positional is not None and isinstance(value, Args):
+        value = dict(enumerate(value.args)) | value.kwargs
     if tree.keys is None:
         items = _tuple_items(tree, value, path, in_order)
     else:
@@ -141,9 +145,17 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.is_none:
         return None
     items = [unflatten(child, leaves) if child else next(leaves) for child in tree.children]
+    if tree.positional is not None:
+        call = Args(*items[: tree.positional])
+        call.kwargs = dict(zip(keywords(tree), items[tree.positional :], strict=True))
+        return call
     if tree.keys is not None:
         return dict(zip(tree.keys, items, strict=True))
     return _make_named(tree.named, items) if tree.named else tuple(items)
+
+
+def keywords(tree: Tree) -> tuple[Any, ...]:
+    return tree.labels[tree.positional :] if tree and tree.positional is not None else ()
 
 
 def walk(tree: Tree) -> Iterator[Tree]:
@@ -157,7 +169,7 @@ def from_json(data: Any, depth: int = 0) -> Tree:
     """Undo `json.dumps(tree)`. The data is untrusted: rubbish raises ValueError or TypeError."""
     if data is None:
         return None
-    children, keys, named, is_none = data
+    children, keys, named, is_none, positional = data
     if is_none:
         return NONE
     if depth >= MAX_DEPTH or not isinstance(children, list):
@@ -171,10 +183,22 @@ def from_json(data: Any, depth: int = 0) -> Tree:
         tuple(from_json(child, depth + 1) for child in children),
         None if keys is None else tuple(keys),
         named,
+        positional=positional,
     )
     labels = branch.labels
     if not all(isinstance(label, str | int) for label in labels):
         raise ValueError("bad keys")
     if not len(labels) == len(set(labels)) == len(children):
         raise ValueError("bad keys")
+    if positional is not None and (depth or not _is_call(branch, positional)):
+        raise ValueError("bad arguments")
     return branch
+
+
+def _is_call(branch: Branch, positional: Any) -> bool:
+    if branch.keys is None or branch.named or type(positional) is not int:
+        return False
+    if not 0 <= positional <= len(branch.keys):
+        return False
+    positions = branch.keys[:positional] == tuple(range(positional))
+    return positions and all(isinstance(key, str) for key in keywords(branch))

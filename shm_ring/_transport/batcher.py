@@ -1,11 +1,28 @@
-"""The answering end of a channel."""
+"""The answering end of a channel.
 
+`for batch in batcher` and a server's loop stand on one private interface. A *stage* (0 or 1) is a
+set of buffers with the batch that is in it, and a *method* is 0 for the plain call, or from 1 on
+in the order of `Segment.methods`:
+
+    batcher._inherit()                                  only a successor, once
+    batcher._bind(stage, buffers, positions, flags, method)     for each of `Segment.calls`
+    rows, needed = batcher._gather(stage, timeout)
+    method, length, texts = batcher._gathered(stage)
+    batcher._scatter(stage, replies)                    or _scatter_fields, _fail or _split
+    if needed: _next_control, _answer_control, _adopt
+
+A buffer has room for `_max_batch` rows, of `Spec.max_length` items if the field is a ragged array.
+Gather fills it from its start as a contiguous `(rows, length, *item)`. `_core.pyi` has each call.
+"""
+
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from .. import _core
 from .._errors import Closed, Misuse
+from .._records.convert import Array
 from .handle import Endpoint
 from .segment import Segment
 
@@ -23,20 +40,29 @@ class Batcher(Endpoint, _core.Batcher):
     """
 
     _max_batch: int
+    _buffers: list[Array | None]
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
-        index, max_batch, max_wait = self._settings
-        rows = max(segment.info.rows, 1)
+        index, max_batch, max_wait, round_lengths = (*self._settings, False)[:4]
+        info = segment.info
+        rows = max(info.rows, 1)
         if max_batch is None:
-            row_bytes = segment.spec(_core.REQUEST).nbytes + segment.spec(_core.REPLY).nbytes
-            max_batch = max(_BATCH_BUDGET // (row_bytes + 8), rows)
-        self._max_batch = min(max_batch, positions(segment))
-        return (
-            None,
-            index,
-            self._max_batch,
-            -1 if max_wait is None else int(min(max_wait, 1e6) * 1e9),
-        )
+            pairs = map(segment.call_specs, segment.calls)
+            row_bytes = max(request.nbytes + reply.nbytes for request, reply in pairs)
+            # Where lengths are rounded, each size has a graph to capture, so there are no more.
+            enough = max(positions(segment), 0 if round_lengths else info.slots * rows)
+            max_batch = min(max(_BATCH_BUDGET // (row_bytes + 8), rows), enough)
+        self._max_batch = min(max_batch, positions(segment) * info.slots)
+        wait = -1 if max_wait is None else int(min(max_wait, 1e6) * 1e9)
+        return None, index, self._max_batch, wait, round_lengths
+
+    def _bind(
+        self, stage: int, inputs: Any, positions: Array, flags: Array, method: int = 0
+    ) -> None:
+        """`inputs` is a list with a buffer for each field, or None for a text; or those, nested."""
+        if not isinstance(inputs, list):
+            inputs = self._attached().call_specs(method)[0].flatten(inputs)
+        self._bind_fields(stage, inputs, positions, flags, method)
 
     def __iter__(self) -> Self:
         return self
@@ -50,12 +76,33 @@ class Batcher(Endpoint, _core.Batcher):
             if was_open:
                 raise StopIteration from None
             raise
-        return Batch(self, *gathered)
+        if len(gathered) == 3:
+            return Batch(self, *gathered)
+        serial, rows, (_, length, texts), lengths = gathered
+        return Batch(self, serial, rows, self._inputs(rows, length, iter(texts)), lengths)
 
     def _make_buffers(self) -> None:
         spec, size = self._attached().spec(_core.REQUEST), self._max_batch
-        inputs = spec.unflatten(np.empty((size, *f.shape), f.dtype) for f in spec.fields)
-        self._bind(0, inputs, np.empty(size, np.int64), np.empty(size, np.uint8))
+        buffers = [
+            None
+            if field.is_text
+            else np.empty(
+                (size * (spec.max_length if field.ragged else 1), *field.shape), field.dtype
+            )
+            for field in spec.fields
+        ]
+        self._spec, self._buffers = spec, buffers
+        self._bind(0, buffers, np.empty(size, np.int64), np.empty(size, np.uint8))
+
+    def _inputs(self, rows: int, length: int, texts: Iterator[list[Any]]) -> Any:
+        return self._spec.unflatten(
+            next(texts)
+            if buffer is None
+            else buffer[: rows * length].reshape(rows, length, *field.shape)
+            if field.ragged
+            else buffer[:rows]
+            for field, buffer in zip(self._spec.fields, self._buffers, strict=True)
+        )
 
 
 class Batch:
@@ -63,12 +110,16 @@ class Batch:
 
     Attributes:
         inputs: The requests, batch-first. They are lent: the next batch overwrites them.
+        lengths: Each row's own length, if the request has `Ragged` arrays; or else None.
     """
 
-    __slots__ = ("_batcher", "_rows", "_serial", "inputs")
+    __slots__ = ("_batcher", "_rows", "_serial", "inputs", "lengths")
 
-    def __init__(self, batcher: Batcher, serial: int, rows: int, inputs: Any) -> None:
+    def __init__(
+        self, batcher: Batcher, serial: int, rows: int, inputs: Any, lengths: Array | None = None
+    ) -> None:
         self.inputs = inputs
+        self.lengths = lengths
         self._batcher: Batcher | None = batcher  # dropped when answered, so it keeps no seat taken
         self._serial = serial
         self._rows = rows

@@ -1,11 +1,11 @@
 """Request and reply: `Channel`."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from .. import _checks, _core
-from .._errors import NoSeat, SegmentError
+from .._errors import NoSeat, SegmentError, SpecError
 from .._records.example import read_example
 from .._records.spec import Spec
 from . import segment as _segment
@@ -29,8 +29,9 @@ class Channel(NamedHandle):
     The channel ends with `finish()`, or when its creator closes it or exits.
 
     Args:
-        request: One row of a request, as an example (see `Ring`).
-        reply: One row of a reply.
+        request: One row of a request, as an example (see `Ring`). It may be an `Args`, and have
+            `Ragged` fields.
+        reply: One row of a reply. A `Ragged` field of it has its request's length.
         clients: How many clients can be attached at once.
         rows: If set, each request and reply has a leading axis of 0 to this many rows.
         name: For `Channel.attach`. The default is a random one.
@@ -49,8 +50,8 @@ class Channel(NamedHandle):
         if name is not None:
             _checks.segment_name(name)
         specs = [
-            read_example("request", request).spec,
-            read_example("reply", reply, allow_none=True).spec,
+            read_example("request", request, call=True).spec,
+            read_example("reply", reply, allow_none=True, call=True).spec,
         ]
         self._hold(create_channel(name, specs, lanes, most_rows))
         self._is_creator = True
@@ -93,9 +94,35 @@ class Channel(NamedHandle):
 
 
 def create_channel(
-    name: str | None, specs: Sequence[Spec | None], clients: int, rows: int, **more: int
+    name: str | None,
+    specs: Sequence[Spec | None],
+    clients: int,
+    rows: int,
+    *,
+    methods: Mapping[str, tuple[Spec, Spec]] | None = None,
+    **more: Any,
 ) -> Segment:
+    """`specs` are the plain call's request and reply, its state and its params; any may be None."""
+    if len(methods or ()) > _core.MAX_METHODS:
+        raise ValueError(f"there are more methods than the limit of {_core.MAX_METHODS}")
+    for method in methods or ():
+        _checks.method_name(method)
+    for request, reply in [specs[:2], *(methods or {}).values()]:
+        if request and reply:
+            _check_reply(request, reply)
     try:
-        return _segment.create(name, _core.CHANNEL, specs, lanes=clients, rows=rows, **more)
+        return _segment.create(
+            name, _core.CHANNEL, specs, lanes=clients, rows=rows, methods=methods, **more
+        )
     except ValueError as error:
         raise ValueError(f"clients={clients} with rows={rows or None}: {error}") from None
+
+
+def _check_reply(request: Spec, reply: Spec) -> None:
+    if reply.takes_args or any(field.is_text for field in reply.fields):
+        raise SpecError("reply: Args, Ragged(str) and Ragged(bytes) are for requests only")
+    if reply.max_length and not 0 < request.max_length <= reply.max_length:
+        raise SpecError(
+            "reply: a Ragged reply has its request's length, so the request needs a Ragged array "
+            f"with a max of at most {reply.max_length}"
+        )

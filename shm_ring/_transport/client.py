@@ -1,27 +1,40 @@
 """The asking end of a channel."""
 
+from collections.abc import Generator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from .. import _core
-from .._errors import Closed, PeerDied, RemoteError, SpecError, Timeout
+from .._errors import SpecError
 from .._records.convert import as_array
+from . import awaitable as _awaitable
 from .handle import Endpoint
 
 
 class Client(Endpoint, _core.Client):
     """Asks a batcher or a server: `reply = client(request, timeout=None)`.
 
-    It comes from `Channel.client` or `Server.client`, and has one request in flight at a time.
+    It comes from `Channel.client` or `Server.client`. Threads and asyncio tasks may share it, and
+    have any number of calls open at once. With `state=` or `params=` it has one at a time.
     """
 
-    def submit(self, request: Any, *, timeout: float | None = None) -> "Pending":
-        """Send a request and return at once. To overlap two requests, use two clients.
+    def submit(self, /, *args: Any, **kwargs: Any) -> "Pending":
+        """Copy a request, given as for a call, and return at once. Requests are sent in order.
 
-        It waits, for up to `timeout`, only if a request that was given up on is still unanswered.
+        With `state=` or `params=` it waits, for up to `timeout`, if a request that was given up on
+        is still unanswered.
         """
-        return Pending(self, self._submit(request, timeout))
+        return self._submit(Pending, 0, args, kwargs)
+
+    async def acall(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
+        """Make a call without blocking the event loop. Cancelling it gives the request up."""
+        return await _awaitable.call(self, Pending, 0, args, kwargs, timeout)
+
+    @property
+    def methods(self) -> "Methods":
+        """The server's `methods=`, as attributes. It can stand in for the model."""
+        return Methods(self, self._attached().methods)
 
     def reset(self, mask: Any = None) -> None:
         """Restore the recurrent state before the next request.
@@ -50,55 +63,71 @@ class Client(Endpoint, _core.Client):
         return self._control(_core.GET_STATE, None, timeout)
 
 
-class Pending:
-    """A request in flight; see `Client.submit`. Dropping it gives the request up."""
+class Pending(_core.Pending):
+    """A request in flight; see `Client.submit`. Await it, or take its `result()`.
 
-    __slots__ = ("_client", "_error", "_reply", "_serial")
+    Dropping it gives the reply up.
+    """
 
-    def __init__(self, client: Client, serial: int) -> None:
-        self._client: Client | None = client
-        self._serial = serial
-        self._reply: Any = None
-        self._error: str | None = None
+    __slots__ = ()
 
-    def done(self) -> bool:
-        """Say whether `result()` would return or raise without waiting."""
-        try:
-            if self._client is not None and self._client._awaits(self._serial):
-                self._collect(0)
-        except Timeout:
-            return False
-        except (Closed, PeerDied):
-            pass
-        return True
-
-    def result(self, *, timeout: float | None = None) -> Any:
-        """Wait for the reply.
-
-        After a `Timeout` it may be tried again, until the client sends another request.
-        """
-        try:
-            self._collect(timeout)
-        except BaseException:
-            self._give_up()
-            raise
-        if self._error is not None:
-            raise RemoteError(self._error)
-        return self._reply
-
-    def _collect(self, timeout: float | None) -> None:
-        if self._client is not None:
-            try:
-                self._reply = self._client._result(self._serial, timeout)
-            except RemoteError as error:
-                self._error = str(error)
-            self._client = None
-
-    def _give_up(self) -> None:
-        if self._client is not None:
-            self._client._unclaim(self._serial)
-
-    __del__ = _give_up
+    def __await__(self) -> Generator[Any, None, Any]:
+        return _awaitable.result(self).__await__()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pending belongs to the process that submitted it; send its result")
+
+
+class Method:
+    """One of a server's `methods=`. It is called as a client is."""
+
+    __slots__ = ("_client", "_name", "_number")
+
+    def __init__(self, client: Client, number: int, name: str) -> None:
+        self._client, self._number, self._name = client, number, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._client._call(self._number, args, kwargs)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
+        """As `Client.submit`."""
+        return self._client._submit(Pending, self._number, args, kwargs)
+
+    async def acall(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
+        """As `Client.acall`."""
+        return await _awaitable.call(self._client, Pending, self._number, args, kwargs, timeout)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Method, (self._client, self._number, self._name)
+
+    def __repr__(self) -> str:
+        return f"<method {self._name!r} of {self._client!r}>"
+
+
+class Methods:
+    """`client.methods`: an attribute for each method, and a call for the plain one."""
+
+    def __init__(self, client: Client, names: tuple[str, ...]) -> None:
+        self.__client, self.__names = client, names
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__client._call(0, args, kwargs)
+
+    def __getattr__(self, name: str) -> Method:
+        if name not in self.__names:
+            raise AttributeError(
+                f"the server has no method {name!r}: its methods= are {list(self.__names)}",
+                name=name,
+                obj=self,
+            )
+        method = vars(self)[name] = Method(self.__client, 1 + self.__names.index(name), name)
+        return method
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self.__names})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Methods, (self.__client, self.__names)
+
+    def __repr__(self) -> str:
+        return f"<methods {list(self.__names)} of {self.__client!r}>"

@@ -108,7 +108,7 @@ class Endpoint(Handle, _core.Endpoint):
     def _open(self) -> tuple[Any, ...]:
         segment = self._attached()
         _exit.ensure(_close_all, _exit.BEFORE_CHILDREN)
-        _seated[id(self)] = self
+        _seated.add(weakref.ref(self, _seated.discard))
         return segment.core, segment.codecs, *self._terms(segment)
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
@@ -124,10 +124,11 @@ class Endpoint(Handle, _core.Endpoint):
         return self
 
 
-_seated: weakref.WeakValueDictionary[int, Endpoint] = weakref.WeakValueDictionary()
+# A WeakSet would run Python code as an endpoint is dropped, and that swallows a Ctrl-C that is due.
+_seated: set[weakref.ref[Endpoint]] = set()
 
 
 def _close_all() -> None:
-    for ref in _seated.valuerefs():
+    for ref in _seated.copy():
         if endpoint := ref():
             endpoint.close()

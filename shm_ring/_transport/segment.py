@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ import numpy as np
 from .. import _checks, _core
 from .._errors import SegmentError
 from .._records import tree as _tree
-from .._records.spec import Field, Slot, Spec
+from .._records.field import RAGGED_KINDS, Field
+from .._records.spec import Slot, Spec
 from . import exit as _exit
 
 DIRECTORY = "/dev/shm"
@@ -34,18 +36,19 @@ class Segment:
         self.info = core.describe()
         self.on_release: list[Callable[[], None]] = []
         try:
-            trees = json.loads(self.info.text)
-            self.specs = tuple(self._read_spec(side, trees[side]) for side in range(SIDES))
+            *trees, names = json.loads(self.info.text)
+            sides = range(SIDES + 2 * self.info.methods)
+            self.specs = tuple(self._read_spec(side, trees[side]) for side in sides)
+            self.methods = tuple(map(_checks.method_name, names))
+            if len(set(self.methods)) != self.info.methods or len(names) != self.info.methods:
+                raise ValueError("the methods and their names differ")
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise SegmentError(
                 errno.EBADMSG, f"segment {name!r} is damaged: its spec is malformed"
             ) from error
 
     def _read_spec(self, side: int, data: Any) -> Spec | None:
-        fields = tuple(
-            Field(name.decode(), np.dtype(f"{kind}{size}"), shape)
-            for name, kind, size, shape, _ in self.core.fields(side).fields
-        )
+        fields = tuple(map(_read_field, self.core.fields(side).fields))
         if not fields:
             return None
         spec = Spec(_tree.from_json(data), fields)
@@ -60,12 +63,21 @@ class Segment:
         return spec
 
     @property
+    def calls(self) -> list[int]:
+        """The numbers of its methods: 0 for the plain call, if there is one, and 1 on by name."""
+        return [0] * bool(self.specs[_core.REQUEST]) + list(range(1, 1 + len(self.methods)))
+
+    def call_specs(self, method: int) -> tuple[Spec, Spec]:
+        """Return a method's request and reply."""
+        side = SIDES + 2 * (method - 1) if method else _core.REQUEST
+        return self.spec(side), self.spec(side + 1)
+
+    @property
     def codecs(self) -> tuple[_core.Codec | None, ...]:
         # Python 3.11's cached_property has a lock, which a forked child could inherit held.
         if not self._codecs:
             self._codecs = tuple(
-                spec and _core.Codec(self.core, side, spec.plan(), spec.conform, Slot)
-                for side, spec in enumerate(self.specs)
+                spec and _codec(self.core, side, spec) for side, spec in enumerate(self.specs)
             )
         return self._codecs
 
@@ -91,16 +103,43 @@ class Segment:
         for callback in self.on_release:
             callback()
 
+
+class _Created(Segment):
     def __del__(self) -> None:
         self.release()
 
 
-_mapped: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
+def _codec(core: _core.Segment, side: int, spec: Spec) -> _core.Codec:
+    positional = -1 if spec.positional is None else spec.positional
+    return _core.Codec(core, side, spec.plan(), spec.conform, Slot, positional)
+
+
+def _read_field(field: _core.Field) -> Field:
+    dtype = np.dtype(f"{field.kind}{field.item_bytes}")
+    ragged = RAGGED_KINDS[field.ragged]
+    pad = np.frombuffer(field.pad, dtype)[0] if ragged == "array" else 0
+    return Field(field.name.decode(), dtype, field.shape, ragged, field.max if ragged else 0, pad)
+
+
+def _write_field(field: Field) -> tuple[Any, ...]:
+    dtype, ragged = field.dtype, RAGGED_KINDS.index(field.ragged)
+    pad = np.array(field.pad, dtype).tobytes() if ragged else b""
+    return field.name, dtype.kind, dtype.itemsize, field.shape, ragged, field.max, pad
+
+
+_mapped: dict[int, weakref.ref[Segment]] = {}
 _kept: set[Segment] = set()
 
 
+def _share(segment: Segment) -> Segment:
+    """The callback runs no Python code, which would swallow a Ctrl-C that is due."""
+    identity = segment.info.id
+    _mapped[identity] = weakref.ref(segment, functools.partial(_mapped.pop, identity))
+    return segment
+
+
 def _all_mapped() -> list[Segment]:
-    return [segment for ref in _mapped.valuerefs() if (segment := ref())]
+    return [segment for ref in _mapped.copy().values() if (segment := ref())]
 
 
 def _keep_all() -> None:
@@ -155,20 +194,19 @@ def create(
     rows: int = 0,
     capacity: int = 0,
     store_bytes: int = 0,
+    methods: Mapping[str, tuple[Spec, Spec]] | None = None,
+    restartable: bool = False,
 ) -> Segment:
     """Create a segment. A ValueError says that it would be past the limits."""
     chosen = f"{os.getpid()}-{os.urandom(6).hex()}" if name is None else name
     sides = [*specs, *[None] * (SIDES - len(specs))]
+    sides += [spec for pair in (methods or {}).values() for spec in pair]
     counts = tuple(len(spec.fields) if spec else 0 for spec in sides)
-    fields: list[tuple[str, str, int, tuple[int, ...]]] = [
-        (field.name, field.dtype.kind, field.dtype.itemsize, field.shape)
-        for spec in sides
-        for field in (spec.fields if spec else ())
-    ]
-    text = json.dumps([spec and spec.tree for spec in sides]).encode()
+    fields = [_write_field(field) for spec in sides if spec for field in spec.fields]
+    text = json.dumps([*(spec and spec.tree for spec in sides), list(methods or ())]).encode()
     _sweep()
     _exit.ensure(_release_all, _exit.AFTER_CHILDREN)
-    plan = kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text
+    plan = kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text, restartable
     try:
         core = _core.create(chosen, *plan)
     except SegmentError as error:
@@ -176,9 +214,9 @@ def create(
             raise
         _sweep.now()
         core = _core.create(chosen, *plan)
-    segment = Segment(chosen, core)
+    segment = _Created(chosen, core)
     segment._creator_pid = os.getpid()
-    _mapped[segment.info.id] = segment
+    _share(segment)
     if name is not None:
         segment.keep()
     return segment
@@ -202,9 +240,11 @@ def attach(name: str, timeout: float | None = 0) -> Segment:
 
 def find(name: str, identity: int) -> Segment:
     """Return this very segment, and share its mapping within the process."""
-    segment = _mapped.get(identity) or attach(name)
+    if (ref := _mapped.get(identity)) and (segment := ref()):
+        return segment
+    segment = attach(name)
     if segment.info.id != identity:
         raise SegmentError(
             errno.ENOENT, f"this handle's segment is gone, and another has the name {name!r}"
         )
-    return _mapped.setdefault(identity, segment)
+    return _share(segment)

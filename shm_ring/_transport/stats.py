@@ -65,8 +65,8 @@ def _quantile(counts: list[int], share: float) -> float:
     running = list(itertools.accumulate(counts))
     if not running[-1]:
         return 0.0
-    shift, step = divmod(bisect.bisect_left(running, share * running[-1]), _core.LATENCY_STEPS)
-    return (_core.LATENCY_STEPS + step + 0.5) * (1 << shift) / 1e9
+    doublings, step = divmod(bisect.bisect_left(running, share * running[-1]), _core.LATENCY_STEPS)
+    return (_core.LATENCY_STEPS + step + 0.5) * (1 << doublings) / 2e9
 
 
 def good_batches(segment: Segment, index: int) -> int:

@@ -63,16 +63,6 @@ def test_a_pending_is_done_when_answered_and_keeps_its_result(channel, batcher):
         pickle.dumps(first)
 
 
-def test_one_request_is_in_flight_at_a_time(channel, batcher):
-    client = channel.client()
-    pending = client.submit(1)
-    for call in (client, client.submit):
-        with pytest.raises(RuntimeError, match="in flight"):
-            call(2)
-    assert double(batcher) == [1]
-    assert pending.result() == 2
-
-
 def test_a_request_that_timed_out_never_answers_a_later_one(channel, batcher):
     client = channel.client()
     with pytest.raises(Timeout):
@@ -86,7 +76,7 @@ def test_a_request_that_timed_out_never_answers_a_later_one(channel, batcher):
     assert pending.result() == 6
 
 
-def test_a_pending_that_was_given_up_on_gets_no_later_reply(channel, batcher):
+def test_a_pending_that_timed_out_keeps_its_own_reply(channel, batcher):
     client = channel.client()
     old = client.submit(1)
     with pytest.raises(Timeout):
@@ -94,11 +84,7 @@ def test_a_pending_that_was_given_up_on_gets_no_later_reply(channel, batcher):
     double(batcher)
     new = client.submit(2)
     double(batcher)
-    assert old.done()
-    with pytest.raises(RuntimeError, match="given up on"):
-        old.result()
-    del old
-    assert new.result() == 4
+    assert [new.result(), old.result()] == [4, 2]
 
 
 def test_dropping_a_pending_gives_it_up(channel, batcher):

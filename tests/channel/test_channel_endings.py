@@ -28,7 +28,7 @@ def test_a_split_batch_runs_again_in_halves_before_any_other_request():
                 batch.fail(ValueError("three"))
             if 5 in seen[-1]:
                 break
-        assert seen == [[0, 1, 2, 3, 4], [0, 1], [2, 3, 4], [2], [3, 4], [3], [4], [5]]
+        assert seen == [[0, 1, 2, 3, 4], [0, 1, 2], [3, 4], [3], [4], [5]]
         with pytest.raises(RemoteError, match="three"):
             pendings.pop(3).result()
         assert [pending.result() for pending in pendings] == [0, -1, -2, -4, -5]

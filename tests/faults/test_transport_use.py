@@ -3,16 +3,15 @@
 import contextlib
 import itertools
 import re
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
 import pytest
 from transport_actors import ask, double, use_each
 
-from shm_ring import Channel, Empty, RemoteError, Ring, SpecError
+from shm_ring import Channel, Empty, Misuse, RemoteError, Ring, SpecError
 from shm_ring._transport.stats import read_stats
 
 from support import FORK, PATIENCE, python, run, running, succeeds, wait_until
@@ -183,7 +182,7 @@ def test_two_threads_share_an_endpoint():
     counts = {"put": itertools.count(), "get": itertools.count()}
 
     def hammer(role, call):
-        while len(collided) < 3 and time.monotonic() < deadline:
+        while len(collided) < 2 and time.monotonic() < deadline:
             try:
                 call()
             except RuntimeError as error:
@@ -201,54 +200,41 @@ def test_two_threads_share_an_endpoint():
             next(counts["get"])
             assert frame.min() == frame.max()
 
-    def call(request):
-        assert client(request) == 2 * request
-
-    with (
-        Ring(np.zeros(size, np.uint8)) as ring,
-        doubling() as channel,
-        ThreadPoolExecutor(6) as pool,
-    ):
-        out, inp, client = ring.producer(), ring.consumer(), channel.client()
+    with Ring(np.zeros(size, np.uint8)) as ring, ThreadPoolExecutor(4) as pool:
+        out, inp = ring.producer(), ring.consumer()
         jobs = [("producer", lambda: put(1)), ("producer", lambda: put(2))]
-        jobs += [("consumer", get)] * 2 + [("client", lambda: call(1)), ("client", lambda: call(2))]
+        jobs += [("consumer", get)] * 2
         for future in [pool.submit(hammer, *job) for job in jobs]:
             future.result()
         ring.finish()
         assert next(counts["get"]) + len(list(inp)) == next(counts["put"])
-    assert collided == {"producer", "consumer", "client"}
+    assert collided == {"producer", "consumer"}
 
 
 def test_two_threads_share_a_batcher():
-    def serve():
-        while not done.is_set():
-            try:
-                batch = next(batcher)
-                replies = 2 * batch.inputs
-                time.sleep(0)
-                batch.reply(replies)
-            except (RuntimeError, StopIteration):
-                time.sleep(0.0002)
+    """One is refused while the other is inside, and neither can answer the other's batch."""
 
-    def act(client):
-        for request in range(300):
-            with contextlib.suppress(RemoteError):  # the other thread passed its batch over
-                assert client(request) == 2 * request
-
-    done = threading.Event()
-    with (
-        Channel(0, 0) as channel,
-        running(act, channel.client()) as actor,
-        ThreadPoolExecutor(2) as pool,
-    ):
-        batcher = channel.batcher()
-        threads = [pool.submit(serve) for _ in range(2)]
+    def take_turn():
         try:
-            assert succeeds(actor)
-        finally:
-            done.set()
-            channel.finish()
-    assert [thread.exception() for thread in threads] == [None, None]
+            return next(batcher)
+        except Misuse as error:
+            return error
+
+    with Channel(0, 0) as channel, ThreadPoolExecutor(2) as pool, channel:
+        batcher, client = channel.batcher(max_wait=0), channel.client()
+        turns = [pool.submit(take_turn) for _ in range(2)]
+        [refused], [waiting] = wait(turns, PATIENCE, FIRST_COMPLETED)
+        assert re.search("another thread.* this batcher", str(refused.result()))
+        first = client.submit(1)
+        passed_over = waiting.result(PATIENCE)
+        second = client.submit(2)
+        batch = pool.submit(take_turn).result(PATIENCE)
+        with pytest.raises(Misuse, match="has been answered"):
+            passed_over.reply([100])
+        batch.reply(2 * batch.inputs)
+        with pytest.raises(RemoteError, match="without a reply"):
+            first.result(timeout=0)
+        assert second.result(timeout=0) == 4
 
 
 @pytest.mark.parametrize("capacity", [1, 4080, 4096, 5001])

@@ -54,10 +54,10 @@ def test_the_handles_have_no_public_name_beyond_the_contract():
         shm_ring.Producer: "cancel close put put_many reserve",
         shm_ring.Consumer: "borrow close get get_many",
         shm_ring.Channel: "attach batcher client close finish name stats",
-        shm_ring.Client: "close get_state reset set_params submit version",
+        shm_ring.Client: "acall close get_state methods reset set_params submit version",
         shm_ring.Pending: "done result",
         shm_ring.Batcher: "close",
-        shm_ring.Batch: "fail inputs reply",
+        shm_ring.Batch: "fail inputs lengths reply",
     }.items():
         assert [name for name in dir(kind) if not name.startswith("_")] == names.split()
         assert all(getattr(kind, name).__doc__ for name in names.split() if name != "inputs")

@@ -1,0 +1,216 @@
+/* The steps of a client's call: its arguments, sending, waiting and collecting. */
+#include "client.h"
+
+static int failure(const struct visit *visit, int status)
+{
+    return endpoint_status(&visit->client->endpoint, status);
+}
+
+static bool is_timeout(PyObject *name)
+{
+    return PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "timeout");
+}
+
+static PyObject *single_request(PyObject *args, PyObject *keywords)
+{
+    static const struct signature SIGNATURE = {"client", 1, 1, 2, {KEY_REQUEST, KEY_TIMEOUT}};
+    Py_ssize_t given = PyTuple_Size(args), position = 0;
+    PyObject *first = given ? PyTuple_GetItem(args, 0) : NULL, *name, *value;
+    PyObject *values[] = {first, Py_None};
+    while (keywords && PyDict_Next(keywords, &position, &name, &value))
+        if (parse_keyword(&SIGNATURE, name, value, given ? 1 : 0, values))
+            return NULL;
+    if (given != 1 && parse_arguments(&SIGNATURE, &first, given, NULL, values))
+        return NULL;
+    return Py_NewRef(values[0]);
+}
+
+static PyObject *wrong_arguments(Codec *codec, PyObject *args, PyObject *keywords)
+{
+    PyObject *slice = PyTuple_GetSlice(codec->nodes->keys, codec->positional, PY_SSIZE_T_MAX);
+    PyObject *expected = slice ? PySequence_List(slice) : NULL, *name;
+    PyObject *got = expected ? PyList_New(0) : NULL;
+    for (Py_ssize_t at = 0; got && keywords && PyDict_Next(keywords, &at, &name, NULL);)
+        if (!is_timeout(name) && PyList_Append(got, name))
+            Py_CLEAR(got);
+    if (got)
+        PyErr_Format(PyExc_TypeError,
+                     "expected %zd positional arguments and the keywords %R, as in the example's "
+                     "Args; got %zd and %R",
+                     codec->positional, expected, PyTuple_Size(args), got);
+    Py_XDECREF(slice);
+    Py_XDECREF(expected);
+    Py_XDECREF(got);
+    return NULL;
+}
+
+PyObject *request_of(Codec *codec, PyObject *args, PyObject *keywords)
+{
+    if (codec->positional < 0)
+        return single_request(args, keywords);
+    Py_ssize_t count = codec->nodes->children, named = keywords ? PyDict_Size(keywords) : 0;
+    named -= named && PyDict_GetItemString(keywords, "timeout");
+    if (PyTuple_Size(args) != codec->positional || named != count - codec->positional)
+        return wrong_arguments(codec, args, keywords);
+    PyObject *request = PyDict_New();
+    for (Py_ssize_t i = 0; request && i < count; i++) {
+        PyObject *key = PyTuple_GetItem(codec->nodes->keys, i);
+        PyObject *value =
+            i < codec->positional ? PyTuple_GetItem(args, i) : PyDict_GetItem(keywords, key);
+        if (!value)
+            wrong_arguments(codec, args, keywords);
+        if (!value || PyDict_SetItem(request, key, value))
+            Py_CLEAR(request);
+    }
+    return request;
+}
+
+static bool is_over(const struct sr_client *c, const struct sr_call *call, enum awaited awaited)
+{
+    if (awaited == REPLY)
+        return call->state == SR_CALL_ENDED || sr_call_is_answered(c, call);
+    return awaited == ABANDONED ? !sr_client_is_behind(c) : !c->first_parcel;
+}
+
+int call_wait(struct visit *visit, const struct sr_call *call, enum awaited awaited)
+{
+    struct timeout *timeout = &visit->timeout;
+    struct sr_waiter waiter;
+    int status = SHM_RING_OK;
+    if (is_over(visit->core, call, awaited))
+        return 0;
+    if (!timeout->deadline)
+        timeout->deadline = sr_deadline(timeout->seconds);
+    sr_waiter_begin(&waiter, visit->core, call);
+    while (status <= SHM_RING_OK) {
+        if (PyErr_CheckSignals() || client_check(visit))
+            return -1;
+        if ((status = sr_waiter_aim(&waiter)) || is_over(visit->core, call, awaited))
+            break;
+        /* A poll cannot block, and retaking the GIL beside a busy thread costs milliseconds. */
+        PyThreadState *thread = timeout->seconds == 0 ? NULL : PyEval_SaveThread();
+        status = sr_waiter_wait(&waiter, timeout->deadline);
+        if (thread)
+            PyEval_RestoreThread(thread);
+        if (!status && is_over(visit->core, call, awaited))
+            break;
+    }
+    sr_waiter_end(&waiter);
+    return client_check(visit) ||
+                   failure(visit, status == SHM_RING_TIMEOUT ? sr_waiter_give_up(&waiter) : status)
+               ? -1
+               : 0;
+}
+
+/* With state or params, a new request gives up the last, unless somebody still counts on that. */
+static int make_way(struct visit *visit, const struct sr_request_head *head, enum delivery delivery)
+{
+    Pending *current = visit->client->current;
+    if (current && current->claimed) {
+        PyErr_SetString(errors[ERROR_MISUSE],
+                        "this client has state or params, and a request in flight: take its "
+                        "result() first, or use a second client to overlap");
+        return -1;
+    }
+    if (current)
+        pending_give_up(current);
+    if (failure(visit, sr_client_check(visit->core, head)))
+        return -1;
+    bool may_wait =
+        delivery == BLOCKING || (delivery == SUBMITTED && visit->core->geometry->flagged);
+    return may_wait ? call_wait(visit, NULL, ABANDONED) : 0;
+}
+
+static int encode(struct visit *visit, Codec *codec, PyObject *value, struct columns *columns,
+                  struct sr_request_head *head, uint64_t *size)
+{
+    uint32_t most = visit->core->geometry->plan.rows;
+    if (codec_encode(codec, value, most, columns) || client_check(visit))
+        return -1;
+    if (most && columns->rows > most) {
+        PyErr_Format(errors[ERROR_SPEC], "expected at most rows=%u rows, got %zd", most,
+                     (Py_ssize_t)columns->rows);
+        return -1;
+    }
+    struct sr_extent extent = {most ? (uint32_t)columns->rows : 1,
+                               codec->record->arrays ? (uint32_t)columns->length : 0};
+    *size = sr_payload_measure(codec->record, extent, columns->data, &head->length);
+    head->rows = extent.rows;
+    head->length = codec->record->arrays ? extent.length : head->length;
+    return 0;
+}
+
+static int fill(struct visit *visit, struct sr_call *call, struct sr_request_head head,
+                Codec *codec, PyObject *value, struct columns *columns, enum delivery delivery)
+{
+    uint64_t size = 0;
+    head.rows = visit->core->geometry->max_rows;
+    if ((codec && encode(visit, codec, value, columns, &head, &size)) ||
+        make_way(visit, &head, delivery) ||
+        failure(visit, sr_call_begin(visit->core, call, head, size)))
+        return -1;
+    if (codec)
+        COPYING(size, sr_payload_pack(codec->record, call->request,
+                                      (struct sr_extent){head.rows, head.length}, columns->data, 0,
+                                      head.length));
+    if (client_check(visit))
+        return -1;
+    call->blocking = delivery == BLOCKING;
+    sr_call_send(visit->core, call);
+    if (delivery != STAGED)
+        sr_client_publish(visit->core);
+    return 0;
+}
+
+/* Each call has columns of its own, since converting a value can let another thread in. */
+int call_send(struct visit *visit, struct sr_call *call, struct sr_request_head head,
+              PyObject *value, enum delivery delivery)
+{
+    enum { FEW = 8 };
+    char *data[FEW];
+    PyObject *owners[FEW] = {0};
+    union scalar scalars[FEW];
+    uint32_t side = head.operation == SR_CALL ? sr_request_side(head.method) : SR_PARAMS;
+    Codec *codec =
+        head.operation == SR_GET_STATE ? NULL : endpoint_codec(&visit->client->endpoint, side);
+    uint32_t count = codec ? codec->record->count : 0;
+    struct columns columns = {.count = count, .data = data, .owners = owners, .scalars = scalars};
+    if (count > FEW)
+        columns = (struct columns){0};
+    int failed = (count > FEW && columns_init(&columns, count)) ||
+                 fill(visit, call, head, codec, value, &columns, delivery);
+    (count > FEW ? columns_free : columns_release)(&columns);
+    return failed || client_check(visit) ? -1 : 0;
+}
+
+PyObject *call_collect(struct visit *visit, struct sr_call *call, int64_t *version)
+{
+    struct sr_client *c = visit->core;
+    const char *payload;
+    /* A handler that raised just after the return would lose a reply that had advanced the state.
+     */
+    if (c->geometry->flagged && (PyErr_CheckSignals() || client_check(visit)))
+        return NULL;
+    if (failure(visit, sr_call_collect(c, call, &payload)))
+        return NULL;
+    *version = c->version;
+    if (call->head.operation == SR_SET_PARAMS)
+        return Py_NewRef(Py_None);
+    Codec *codec = (Codec *)Py_NewRef(
+        (PyObject *)endpoint_codec(&visit->client->endpoint, sr_reply_side(&call->head)));
+    call->readers++;
+    PyObject *reply =
+        codec_decode_payload(codec, payload, (struct sr_extent){call->head.rows, call->head.length},
+                             c->geometry->plan.rows);
+    call->readers--;
+    Py_DECREF((PyObject *)codec);
+    return reply;
+}
+
+void call_end(struct visit *visit, struct sr_call *call)
+{
+    if (is_ours(visit))
+        sr_call_end(visit->core, call, false);
+    else
+        sr_call_forget(call);
+}

@@ -1,0 +1,235 @@
+"""Waiting for doorbells in an event loop. This imports asyncio, so import it only in a coroutine.
+
+An endpoint is tried with `timeout=0`. If it is not ready it announces a sleep, is tried once more,
+and hands its futex word to the loop's `_core.Watcher`. As with any sleep there is a bound, after
+which it is tried again, and that is how deaths are seen.
+"""
+
+import asyncio
+import collections
+import itertools
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from .. import _core
+from .._errors import Error
+
+_T = TypeVar("_T")
+
+_PATIENT_TIME = 1.0  # a wait that has lasted this long is tried only at every eighth tick
+_LONGEST_RUN = 32  # of calls that are ready at once, before other tasks get a turn
+
+
+class Waitable(Protocol):
+    def _announce(self) -> tuple[object, int, int] | None:
+        """Return what keeps a futex word mapped, its address and its value; or None if unseated."""
+
+
+class Watch:
+    """The tasks of one loop that wait for one endpoint."""
+
+    def __init__(self, watcher: "LoopWatcher", key: int) -> None:
+        self.loop = watcher.loop
+        self.key = key
+        self.news_at = time.monotonic()
+        self._core, self.place = watcher.take_place(key)
+
+    def arm(self, endpoint: Waitable) -> None:
+        """Have `wake` called at the next ring. Try the endpoint again after this."""
+        if announced := endpoint._announce():
+            self._core.arm(self.place, announced)
+
+    def is_idle(self) -> bool:
+        raise NotImplementedError
+
+    def wake(self) -> None:
+        raise NotImplementedError
+
+
+class LoopWatcher:
+    """One loop's watches. Only the loop holds it, so its thread ends when the loop is closed, or
+    soon after nothing is awaited any more."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.watches: dict[int, Any] = {}  # by the id of the endpoint
+        self._cores: dict[_core.Watcher, list[int | None]] = {}  # the key at each place
+        self._ticks = 0
+        self._schedule_tick()
+
+    def take_place(self, key: int) -> tuple[_core.Watcher, int]:
+        core = next((core for core, keys in self._cores.items() if None in keys), None)
+        if core is None:
+            core = _core.Watcher()
+            self.loop.add_reader(core.fileno(), self._on_ring, core)
+            self._cores[core] = [None] * _core.WATCHER_PLACES
+        place = self._cores[core].index(None)
+        self._cores[core][place] = key
+        return core, place
+
+    def _on_ring(self, core: _core.Watcher) -> None:
+        for place in core.take_fired():
+            if watch := self.watches.get(self._cores[core][place] or 0):
+                watch.wake()
+
+    def _schedule_tick(self) -> None:
+        self.loop.call_later(_core.sleep_bound(), self._tick)
+
+    def _tick(self) -> None:
+        if not self.watches:
+            _watchers.pop(id(self.loop), None)
+            for core in self._cores:
+                self.loop.remove_reader(core.fileno())
+            return
+        self._schedule_tick()
+        self._ticks += 1
+        recently = time.monotonic() - _PATIENT_TIME
+        for watch in list(self.watches.values()):
+            if watch.is_idle():
+                del self.watches[watch.key]
+                watch._core.arm(watch.place)
+                self._cores[watch._core][watch.place] = None
+            elif watch.news_at > recently or self._ticks % 8 == 0:
+                watch.wake()
+
+
+_watchers: weakref.WeakValueDictionary[int, LoopWatcher] = weakref.WeakValueDictionary()
+
+_calls = itertools.count(1)
+
+_W = TypeVar("_W", bound=Watch)
+
+
+def watch_of(endpoint: object, kind: type[_W]) -> _W:
+    loop = asyncio.get_running_loop()
+    watcher = _watchers.get(id(loop))
+    if watcher is None:
+        watcher = _watchers[id(loop)] = LoopWatcher(loop)
+    key = id(endpoint) + (kind is Line)  # an id that is used again may be another kind's
+    watch: _W | None = watcher.watches.get(key)
+    if watch is None:
+        watch = watcher.watches[key] = kind(watcher, key)
+    return watch
+
+
+def resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Line(Watch):
+    """Tasks take turns at the endpoint, and only the first is woken."""
+
+    def __init__(self, watcher: LoopWatcher, key: int) -> None:
+        super().__init__(watcher, key)
+        self.turns: collections.OrderedDict[object, asyncio.Future[None]]
+        self.turns = collections.OrderedDict()
+
+    def is_idle(self) -> bool:
+        return not self.turns
+
+    def wake(self) -> None:
+        if self.turns:
+            resolve(next(iter(self.turns.values())))
+
+
+def _is_waited_for(endpoint: object) -> bool:
+    watcher = _watchers.get(id(asyncio.get_running_loop()))
+    line = watcher and watcher.watches.get(id(endpoint) + 1)
+    return bool(line and line.turns)
+
+
+async def retry(
+    endpoint: Waitable, attempt: Callable[[], _T], late: type[Exception], timeout: float | None
+) -> _T:
+    """Return the first result of `attempt` that is not `late`, or raise that after `timeout`.
+
+    Nothing is awaited after an attempt that succeeds, so a cancellation loses nothing.
+    """
+    seconds = _core.parse_timeout(timeout)
+    if not seconds or (next(_calls) % _LONGEST_RUN and not _is_waited_for(endpoint)):
+        try:
+            return attempt()
+        except late:
+            if not seconds:
+                raise
+    return await _wait_in_line(endpoint, attempt, late, seconds)
+
+
+async def _wait_in_line(
+    endpoint: Waitable, attempt: Callable[[], _T], late: type[Exception], seconds: float
+) -> _T:
+    line, ticket, timer = watch_of(endpoint, Line), object(), None
+    turns, expired = line.turns, False
+
+    def expire() -> None:
+        nonlocal expired
+        expired = True
+        resolve(turns[ticket])
+
+    try:
+        line.news_at = time.monotonic()
+        if seconds < 1e9:
+            timer = line.loop.call_later(seconds, expire)
+        turns[ticket] = line.loop.create_future()
+        await asyncio.sleep(0)  # what it waits for may be another task's doing
+        while True:
+            turns[ticket] = line.loop.create_future()
+            if expired or next(iter(turns)) is ticket:
+                line.arm(endpoint)
+                try:
+                    return attempt()
+                except late:
+                    if expired:
+                        raise
+            await turns[ticket]
+    finally:
+        if ticket in turns:
+            del turns[ticket]
+        if timer:
+            timer.cancel()
+        line.wake()
+
+
+class Calls(Watch):
+    """A client's calls. One turn sends all that its tasks asked, and wakes the batcher once."""
+
+    def __init__(self, watcher: LoopWatcher, key: int) -> None:
+        super().__init__(watcher, key)
+        self.waiting: dict[asyncio.Future[None], _core.Pending] = {}
+        self.client: _core.Client | None = None  # while there is something to do for it
+        self.is_due = False
+
+    def is_idle(self) -> bool:
+        return not self.waiting and not self.is_due
+
+    def add(self, client: _core.Client, pending: _core.Pending) -> "asyncio.Future[None]":
+        self.client = client
+        if not self.is_due:
+            self.news_at = time.monotonic()
+            self.loop.call_soon(self.wake)
+            self.is_due = True
+        future = self.loop.create_future()
+        self.waiting[future] = pending
+        return future
+
+    def wake(self) -> None:
+        self.is_due = False
+        if client := self.client:
+            if self._resolve_ready(client) < len(self.waiting):
+                self.arm(client)
+                self._resolve_ready(client)
+            else:
+                self.client = None
+
+    def _resolve_ready(self, client: _core.Client) -> int:
+        try:
+            ready = client._turn(self.waiting)
+        except Error:  # each task meets it again
+            ready = list(self.waiting)
+        for future in ready:
+            if not future.done():
+                future.set_result(None)
+        return len(ready)
