@@ -17,7 +17,7 @@
 #endif
 #define PICK(array) ((array)[draw(COUNT(array))])
 
-enum { MOST_FIELDS = 3 * SR_SIDES };
+enum { MOST_METHODS = 2, MOST_FIELDS = 3 * (SR_SIDES + 2 * MOST_METHODS) };
 
 static uint64_t state;
 static char whereabouts[64], name[32], path[SR_PATH_BYTES];
@@ -52,6 +52,8 @@ static uint64_t rubbish(uint64_t old)
                               SR_MAX_DIMENSIONS,
                               SR_ERROR_BYTES,
                               SR_MAX_TEXT,
+                              SR_MAX_METHODS,
+                              SR_MAX_LENGTH,
                               SR_MAX_LANE_BYTES,
                               SR_MAX_SEGMENT_BYTES};
     switch (draw(7)) {
@@ -97,6 +99,13 @@ void scribble(const struct sr_segment *segment)
     struct sr_lane lane = {.data = sr_segment_lane(segment, index)};
     uint64_t *anywhere = (uint64_t *)lane.data + draw(g->lane_bytes / 8);
     uint64_t *size = anywhere, *ticket = anywhere;
+    char *slot = lane.data + (g->slots ? draw(sr_min(g->slots, 3)) * g->slot_bytes : 0);
+    struct sr_request_head *request = (struct sr_request_head *)slot;
+    struct sr_reply_head *reply = (struct sr_reply_head *)(slot + g->reply_head_at);
+    if (g->slots) { /* among a request's first bytes are the sizes of its texts */
+        size = (uint64_t *)(slot + g->request_at) + draw(8);
+        ticket = (uint64_t *)&block->asked[draw(4) ? 0 : draw(SR_SLOT_WORDS)];
+    }
     if (g->units) {
         uint64_t head = (block->read + (draw(2) ? 0 : draw(4))) % g->units;
         if (g->framed)
@@ -104,20 +113,32 @@ void scribble(const struct sr_segment *segment)
         if (g->plan.lanes > 1)
             ticket = sr_lane_ticket(&lane, g, head);
     }
-    const struct word often[] = {
-        WORD(block->written), WORD(block->read),        WORD(block->operation),
-        WORD(block->rows),    WORD(block->error_bytes), WORD(*size),
-        WORD(*ticket),        WORD(header->tickets),    WORD(seat->word)};
-    const struct word seldom[] = {
-        WORD(header->finished),   WORD(header->events),
-        WORD(header->lanes_used), WORD(header->posted),
-        WORD(header->bells[0]),   WORD(seat->pid),
-        WORD(seat->lost_pid),     WORD(seat->reported),
-        WORD(seat->sleep),        WORD(reader->bell),
-        WORD(reader->version),    WORD(block->asked_at),
-        WORD(block->version),     WORD(reader->counters[draw(SR_COUNTERS)]),
-        WORD(*anywhere)};
-    if (draw(12) == 0) /* both cursors, so that they agree */
+    const struct word often[] = {WORD(block->written), WORD(block->read),     WORD(*size),
+                                 WORD(*ticket),        WORD(header->tickets), WORD(seat->word)};
+    const struct word seldom[] = {WORD(header->finished),
+                                  WORD(header->events),
+                                  WORD(header->lanes_used),
+                                  WORD(header->posted),
+                                  WORD(header->bells[0]),
+                                  WORD(seat->pid),
+                                  WORD(seat->lost_pid),
+                                  WORD(seat->reported),
+                                  WORD(seat->sleep),
+                                  WORD(reader->bell),
+                                  WORD(reader->version),
+                                  WORD(reader->handled),
+                                  WORD(reader->counters[draw(SR_COUNTERS)]),
+                                  WORD(*anywhere)};
+    const struct word of_a_call[] = {
+        WORD(request->operation),   WORD(request->method),   WORD(request->rows),
+        WORD(request->length),      WORD(request->progress), WORD(request->params_rows),
+        WORD(request->epoch),       WORD(request->asked_at), WORD(reply->error_bytes),
+        WORD(reply->state_lost),    WORD(reply->epoch),      WORD(reply->version),
+        WORD(block->answered[0]),   WORD(block->coming),     WORD(reader->watched[0]),
+        WORD(reader->seen_alive_at)};
+    if (g->slots && draw(3))
+        spoil(PICK(of_a_call));
+    else if (draw(12) == 0) /* both cursors, so that they agree */
         block->written = (block->read = rubbish(block->read)) + draw(3);
     else
         spoil(draw(3) ? PICK(often) : PICK(seldom));
@@ -125,16 +146,36 @@ void scribble(const struct sr_segment *segment)
 
 static struct sr_field random_field(void)
 {
-    static const struct sr_field types[] = {{"b", 'b', 1, 0, {0}},
-                                            {"i", 'i', 2, 0, {0}},
-                                            {"u", 'u', 8, 0, {0}},
-                                            {"f", 'f', 4, 0, {0}},
-                                            {"c", 'c', 16, 0, {0}}};
-    struct sr_field field = PICK(types);
+    static const struct {
+        char kind;
+        uint16_t bytes;
+    } types[] = {{'b', 1}, {'i', 2}, {'u', 8}, {'f', 4}, {'c', 16}};
+    uint64_t type = draw(COUNT(types));
+    struct sr_field field = {.name = {types[type].kind},
+                             .kind = (uint16_t)types[type].kind,
+                             .item_bytes = types[type].bytes};
     field.dimensions = (uint32_t)draw(3);
     for (uint32_t axis = 0; axis < field.dimensions; axis++)
         field.shape[axis] = draw(6);
     return field;
+}
+
+/* Gives each method a field or two each way, and makes some requests and replies ragged. */
+static void plan_calls(struct sr_plan *plan, struct sr_field *field)
+{
+    bool has_length = false;
+    for (uint32_t side = 0; side < sr_plan_sides(plan); side++) {
+        uint32_t count = side < SR_SIDES ? plan->fields[side] : 1 + (uint32_t)draw(2);
+        bool request = side % 2 == SR_REQUEST && side != SR_STATE;
+        plan->method_fields += side < SR_SIDES ? 0 : count;
+        has_length &= side % 2 == SR_REPLY;
+        for (; count--; field++) {
+            field->side = side;
+            field->ragged = draw(2) ? 0 : request ? (uint32_t)draw(SR_RAGGED_KINDS) : has_length;
+            field->max = request ? 1 + (uint32_t)draw(9) : 9;
+            has_length |= field->ragged == SR_RAGGED_ARRAY;
+        }
+    }
 }
 
 static struct sr_segment *random_segment(struct sr_field *fields)
@@ -147,7 +188,10 @@ static struct sr_segment *random_segment(struct sr_field *fields)
         plan.rows = (uint32_t)draw(4);
         plan.store_bytes = 100 * draw(2);
         for (int side = 0; side < SR_SIDES; side++)
-            plan.fields[side] = (uint32_t)draw(3) + (side <= SR_REPLY);
+            plan.fields[side] =
+                side <= SR_REPLY ? 1 + (uint32_t)draw(3) : (uint32_t)(draw(3) * draw(2));
+        plan.methods = (uint32_t)draw(MOST_METHODS + 1);
+        plan.restartable = (uint32_t)draw(2);
     } else if (plan.kind == SR_RECORDS) {
         plan.capacity = 1 + draw(9);
         plan.fields[SR_REQUEST] = 1 + (uint32_t)draw(3);
@@ -156,6 +200,8 @@ static struct sr_segment *random_segment(struct sr_field *fields)
     }
     for (int i = 0; i < MOST_FIELDS; i++)
         fields[i] = random_field();
+    if (plan.kind == SR_CHANNEL)
+        plan_calls(&plan, fields);
     plan.text_bytes = 4;
     struct sr_segment *segment;
     CHECK(!sr_segment_create(name, &plan, fields, "null", &segment));
@@ -173,6 +219,11 @@ static void spoil_plan_or_field(struct sr_identity *identity, struct sr_field *f
                                  WORD(plan->rows),
                                  WORD(plan->fields[draw(SR_SIDES)]),
                                  WORD(plan->text_bytes),
+                                 WORD(plan->methods),
+                                 WORD(plan->method_fields),
+                                 WORD(field->ragged),
+                                 WORD(field->max),
+                                 WORD(field->side),
                                  WORD(plan->page_bytes),
                                  WORD(plan->capacity),
                                  WORD(plan->store_bytes),

@@ -19,4 +19,15 @@ extern struct tally {
     unsigned long calls, refusals, deliveries;
 } tally;
 
+/* Whether exercise() is working on a damaged segment. */
+extern bool damaged;
+
+bool ok(int status);
+void check_in_lane(uint32_t index, const char *data, uint64_t size);
+
+/* One step of a client or batcher; and what must come before any endpoint is freed. */
+void call(struct sr_client *c);
+void answer(struct sr_batcher *b);
+void end_calls(struct sr_endpoint *endpoint);
+
 #endif

@@ -1,5 +1,6 @@
-/* Every kind of endpoint, used as its header says. Private buffers have their exact sizes, so that
- * ASan sees an overrun, and whatever the core hands out must lie within its own lane. */
+/* Every kind of endpoint, used as its header says; a channel's are in fuzz_calls.c. Private buffers
+ * have their exact sizes, so that ASan sees an overrun, and whatever the core hands out must lie
+ * within its own lane. */
 #include "fuzz.h"
 
 enum { WRITERS = 3 };
@@ -7,10 +8,10 @@ enum { WRITERS = 3 };
 struct tally tally;
 static const struct sr_segment *segment;
 static const struct sr_geometry *g;
-static bool damaged;
+bool damaged;
 
 /* Says whether the call succeeded. Rubbish may also look like a stream's end, or like an error. */
-static bool ok(int status)
+bool ok(int status)
 {
     bool allowed = status == SHM_RING_OK || status == SHM_RING_TIMEOUT ||
                    status == SHM_RING_CLOSED || status == SHM_RING_PEER_DIED ||
@@ -20,7 +21,7 @@ static bool ok(int status)
     return !status;
 }
 
-static void check_in_lane(uint32_t index, const char *data, uint64_t size)
+void check_in_lane(uint32_t index, const char *data, uint64_t size)
 {
     uint64_t room = g->lane_bytes * (g->framed ? 2 : 1);
     uint64_t offset = (uintptr_t)data - (uintptr_t)sr_segment_lane(segment, index);
@@ -102,84 +103,17 @@ static void consume(struct sr_consumer *c)
     tally.deliveries += damaged;
 }
 
-static void call(struct sr_client *c)
-{
-    uint32_t lane = c->endpoint.place.index;
-    if (c->in_flight && draw(8)) {
-        if (!ok(sr_client_wait(c, 0)) || !ok(sr_client_collect(c)))
-            return;
-        read_records(c->operation == SR_GET_STATE ? SR_STATE : SR_REPLY, lane, c->reply, c->rows);
-        tally.deliveries += damaged;
-        return;
-    }
-    enum sr_operation operation = SR_CALL;
-    if (g->records[SR_PARAMS].count && !draw(4))
-        operation = SR_SET_PARAMS;
-    else if (g->records[SR_STATE].count && !draw(4))
-        operation = SR_GET_STATE;
-    int status = sr_client_prepare(c, operation);
-    if (status == SHM_RING_MISUSE) { /* it has just given up on a request */
-        CHECK(!sr_client_reset(c, NULL, 0));
-        return;
-    }
-    if (!ok(status) || (!sr_client_is_answered(c) && !ok(sr_client_wait(c, 0))))
-        return;
-    uint32_t rows = g->plan.rows ? (uint32_t)draw(g->plan.rows + 1) : 1;
-    write_records(operation == SR_SET_PARAMS ? SR_PARAMS : SR_REQUEST, lane, c->request, rows);
-    sr_client_submit(c, operation, rows);
-}
-
-static void run_controls(struct sr_batcher *b)
-{
-    while (b->controls.first) {
-        const struct sr_caller *caller = b->controls.first;
-        CHECK(caller->rows <= g->max_rows);
-        if (caller->operation == SR_SET_PARAMS)
-            read_records(SR_PARAMS, caller->index, caller->lane + g->request_at, caller->rows);
-        char **state = new_columns(SR_STATE, caller->rows);
-        sr_batcher_answer_control(b, state);
-        free_columns(SR_STATE, state);
-    }
-}
-
-static void answer(struct sr_batcher *b)
-{
-    if (!ok(sr_batcher_wait(b, 0)))
-        return;
-    /* Only a server, which has a weight store, looks for updates. Any other batcher would spin. */
-    bool has_work = b->due || b->controls.first || g->plan.store_bytes;
-    CHECK(has_work);
-    sr_batcher_adopt(b, atomic_load(&segment->header->posted), draw(3));
-    run_controls(b);
-    if (!b->due)
-        return;
-    char **requests = new_columns(SR_REQUEST, b->max_batch);
-    struct sr_batch batch = {.columns = requests,
-                             .positions = calloc(b->max_batch, sizeof(int64_t)),
-                             .flags = malloc(b->max_batch)};
-    sr_batcher_gather(b, &batch);
-    CHECK(batch.members.rows > 0 && batch.members.rows <= b->max_batch);
-    for (uint64_t row = 0; row < batch.members.rows; row++)
-        CHECK((uint64_t)batch.positions[row] < (uint64_t)g->plan.lanes * g->max_rows);
-    char **replies = new_columns(SR_REPLY, batch.members.rows);
-    if (draw(6))
-        sr_batcher_scatter(b, &batch, replies, 0);
-    else
-        sr_batcher_fail(b, &batch, "no", draw(3));
-    free_columns(SR_REQUEST, requests);
-    free_columns(SR_REPLY, replies);
-    free(batch.positions);
-    free(batch.flags);
-}
-
 static int take_seat(bool reader, struct sr_endpoint **endpoint)
 {
     if (g->plan.kind != SR_CHANNEL)
         return (reader ? sr_consumer_new : sr_producer_new)(segment, endpoint);
     if (!reader)
         return sr_client_new(segment, endpoint);
-    return sr_batcher_new(segment, (uint32_t)draw(g->plan.readers), g->max_rows + draw(4), 0,
-                          endpoint);
+    struct sr_batcher_settings settings = {g->max_rows + draw(4), 0, draw(2)};
+    int status = sr_batcher_new(segment, (uint32_t)draw(g->plan.readers), settings, endpoint);
+    if (!status && draw(2))
+        sr_batcher_inherit((struct sr_batcher *)*endpoint);
+    return status;
 }
 
 static void use(bool reader, struct sr_endpoint **endpoint)
@@ -188,6 +122,7 @@ static void use(bool reader, struct sr_endpoint **endpoint)
         return;
     if (!draw(20)) {
         sr_endpoint_leave(*endpoint, draw(2));
+        end_calls(*endpoint);
         sr_endpoint_free(*endpoint);
         *endpoint = NULL;
     } else if (g->plan.kind == SR_CHANNEL) {
@@ -217,6 +152,8 @@ void exercise(const struct sr_segment *of, unsigned calls, bool is_damaged)
     if (reader)
         sr_endpoint_free(reader);
     for (int i = 0; i < WRITERS; i++)
-        if (writers[i])
+        if (writers[i]) {
+            end_calls(writers[i]);
             sr_endpoint_free(writers[i]);
+        }
 }

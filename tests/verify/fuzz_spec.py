@@ -15,7 +15,7 @@ import threading
 
 import numpy as np
 
-from shm_ring import Channel, Error, Ring, SegmentError, _core
+from shm_ring import Args, Channel, Error, Ragged, Ring, SegmentError, _core
 from shm_ring._transport import segment as _segment
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -28,11 +28,13 @@ EXAMPLES = [
 WORDS = ["", "a", "left", "class", "_x", "os", "builtins", "tuple", "Pair", "a.b", "\0", "\ud800"]
 ATOMS = [*WORDS, None, True, 0, 3, -1, 2**70, 1.5, float("nan"), [], {}, {"a": 1}, [None]]
 BRANCHES = [
-    [[], None, None, False],
-    [[None], ["a"], None, False],
-    [[None, None], ["a", "b"], ["__main__", "Pair", ["left", "right"]], False],
-    [[None, None], None, ["collections", "namedtuple", "ab"], False],
-    [[None], None, ["sys", "flags", ["debug"]], False],
+    [[], None, None, True, None],
+    [[None, None], [0, "a"], None, False, 1],
+    [[], None, None, False, None],
+    [[None], ["a"], None, False, None],
+    [[None, None], ["a", "b"], ["__main__", "Pair", ["left", "right"]], False, None],
+    [[None, None], None, ["collections", "namedtuple", "ab"], False, None],
+    [[None], None, ["sys", "flags", ["debug"]], False, None],
 ]
 NAME = f"fuzz-spec-{os.getpid()}"
 NUMBERS = [0, 1, 2, 3, 5, 255, 4096, 8191, 8192, 2**31, 2**32 - 1, 2**32 + 1, 2**63, 2**64 - 1]
@@ -44,7 +46,9 @@ def spoil_tree(rng, node):
     if isinstance(node, str) and rng.random() < 0.8:
         return rng.choice(WORDS)
     if not isinstance(node, list) or not node or rng.random() < 0.1:
-        return rng.choice([rng.choice(ATOMS), rng.choice(BRANCHES), [[node], None, None, False]])
+        return rng.choice(
+            [rng.choice(ATOMS), rng.choice(BRANCHES), [[node], None, None, False, None]]
+        )
     at, dice = rng.randrange(len(node)), rng.random()
     middle = [] if dice < 0.05 else [node[at]] * 2 if dice < 0.1 else [spoil_tree(rng, node[at])]
     return [*node[:at], *middle, *node[at + 1 :]]
@@ -54,7 +58,13 @@ def spoil_text(rng, text):
     dice, at = rng.random(), rng.randrange(len(text))
     if dice < 0.05:
         depth = rng.choice([31, 32, 33, 500, 100_000])
-        return b"[" + b"[[" * depth + b"null" + b"],null,null,false]" * depth + b",null,null,null]"
+        return (
+            b"["
+            + b"[[" * depth
+            + b"null"
+            + b"],null,null,false,null]" * depth
+            + b",null,null,null,[]]"
+        )
     if dice < 0.2:
         return text[:at] + rng.randbytes(rng.randrange(3)) + text[at + rng.choice([0, 1, 999]) :]
     trees = json.loads(text)
@@ -67,7 +77,7 @@ def forge(rng, original):
     """Return a segment like the original, or with another text or field name."""
     info = original.info
     sides = [original.core.fields(side)[0] for side in range(_segment.SIDES)]
-    fields = [(name.decode(), *rest) for side in sides for name, *rest, _ in side]
+    fields = [(f.name.decode(), *f[1:4], *f[5:]) for side in sides for f in side]
     text, dice = info.text, rng.random()
     if dice < 0.6:
         text = spoil_text(rng, text)
@@ -82,7 +92,7 @@ def forge(rng, original):
 def scribble(rng):
     """Spoil one word past the identity: mostly one that is in use, or else the start of a line."""
     with open(f"{_segment.DIRECTORY}/{_core.NAME_PREFIX}{NAME}", "r+b", buffering=0) as file:
-        words = np.frombuffer(file.read(), np.uint64)
+        words = np.frombuffer(file.read(1 << 16), np.uint64)
         starts = np.arange(16, len(words), 16)
         used = np.flatnonzero(words[16:]) + 16
         near = starts[: rng.choice([2, 48])] + rng.choice([0, 0, 1, 2])
@@ -93,7 +103,13 @@ def scribble(rng):
 
 def zeros(segment, side, *rows):
     spec = segment.specs[side]
-    return spec.unflatten(np.zeros((*rows, *field.shape), field.dtype) for field in spec.fields)
+
+    def value(field):
+        if field.is_text:
+            return ["é"] * rows[0] if rows else "é"
+        return np.zeros((*rows, *[2] * bool(field.ragged), *field.shape), field.dtype)
+
+    return spec.unflatten(map(value, spec.fields))
 
 
 def ring_calls(ring, segment, stack):
@@ -131,7 +147,8 @@ def channel_calls(channel, segment, stack):
     request = zeros(segment, 0, *[1] * bool(segment.info.rows))
 
     def round_trip():
-        pending = client.submit(request, timeout=0)
+        call = request if isinstance(request, Args) else Args(request)
+        pending = client.submit(*call.args, **call.kwargs)
         yield
         # A request that rubbish has hidden leaves the batcher waiting, rightly, for the next one.
         timer = threading.Timer(0.05, channel.finish)
@@ -183,6 +200,10 @@ def main(seed, cases, first=0):
     for i, example in enumerate(EXAMPLES):
         originals.append(Ring(example, capacity=4, producers=1 + i % 2))
         originals.append(Channel(example, EXAMPLES[i - 1], clients=2, rows=i % 3 or None))
+    tokens = Ragged(np.zeros(2, np.int16), max=5, pad=1)
+    for rows in None, 2:
+        request = Args(tokens, text=Ragged(str, max=9))
+        originals.append(Channel(request, (tokens, None), clients=2, rows=rows))
     for case in range(first, first + cases):
         faulthandler.dump_traceback_later(60, exit=True)
         try:

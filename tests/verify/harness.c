@@ -24,6 +24,8 @@ void watchdog(void)
     alarm(seconds ? (unsigned)atoi(seconds) : 60);
 }
 
+enum { FILLER_WORDS = 3 };
+
 static uint64_t mix(uint64_t x)
 {
     x *= UINT64_C(0x9e3779b97f4a7c15);
@@ -77,7 +79,10 @@ static struct message read_bytes(struct sr_message seen)
 
 static struct sr_segment *new_segment(struct sr_plan plan)
 {
-    static const struct sr_field head = {"head", 'u', 8, 1, {2}}, rest = {"filler", 'u', 8, 1, {3}};
+    struct sr_field head = {"head", 'u', 8, .dimensions = 1, .shape = {2}};
+    struct sr_field rest = {"filler", 'u', 8, .dimensions = 1, .shape = {FILLER_WORDS}};
+    if (plan.restartable)
+        rest = (struct sr_field){"filler", 'u', 8, .ragged = SR_RAGGED_ARRAY, .max = FILLER_WORDS};
     const struct sr_field fields[] = {head, rest, head, rest, head};
     struct sr_segment *segment;
     char name[32], path[SR_PATH_BYTES];
@@ -103,11 +108,14 @@ struct sr_segment *new_ring(enum sr_kind kind, uint32_t lanes, uint64_t capacity
     return segment;
 }
 
-struct sr_segment *new_channel(uint32_t lanes, uint32_t readers, uint32_t rows)
+struct sr_segment *new_channel(uint32_t lanes, uint32_t readers, uint32_t rows, bool state)
 {
-    /* It has state, so that row flags travel too. */
-    return new_segment((struct sr_plan){
-        .kind = SR_CHANNEL, .lanes = lanes, .readers = readers, .rows = rows, .fields = {2, 2, 1}});
+    return new_segment((struct sr_plan){.kind = SR_CHANNEL,
+                                        .lanes = lanes,
+                                        .readers = readers,
+                                        .rows = rows,
+                                        .restartable = !state,
+                                        .fields = {2, 2, state}});
 }
 
 struct sr_producer *new_producer(const struct sr_segment *segment)
@@ -134,7 +142,8 @@ struct sr_client *new_client(const struct sr_segment *segment)
 struct sr_batcher *new_batcher(const struct sr_segment *segment, uint32_t index, int64_t max_wait)
 {
     struct sr_endpoint *endpoint;
-    CHECK(!sr_batcher_new(segment, index, TABLE_ROWS, max_wait, &endpoint));
+    CHECK(!sr_batcher_new(segment, index, (struct sr_batcher_settings){TABLE_ROWS, max_wait, false},
+                          &endpoint));
     return (struct sr_batcher *)endpoint;
 }
 
@@ -188,22 +197,59 @@ unsigned get(struct sr_consumer *c, struct message *into, unsigned most)
     return count;
 }
 
-void ask(struct sr_client *c, struct message m, uint32_t rows)
+static struct sr_extent extent_of(const struct sr_geometry *g, uint32_t rows)
 {
-    struct table table;
-    CHECK(!sr_client_prepare(c, SR_CALL) && sr_client_is_answered(c));
-    for (unsigned row = 0; row < rows; row++, m.id++)
-        write_row(&table, row, m);
-    sr_record_pack(&c->geometry->records[SR_REQUEST], c->request, COLUMNS(&table), 0, rows);
-    sr_client_submit(c, SR_CALL, rows);
+    return (struct sr_extent){rows, g->records[SR_REQUEST].arrays ? FILLER_WORDS : 0};
 }
 
-void check_reply(const struct sr_segment *segment, uint32_t lane, struct message m, uint32_t rows)
+void stage_call(struct sr_client *c, struct sr_call *call, struct message m, uint32_t rows)
+{
+    const struct sr_record *record = &c->geometry->records[SR_REQUEST];
+    struct sr_extent extent = extent_of(c->geometry, rows);
+    struct sr_request_head head = {.rows = rows, .length = extent.length};
+    struct table table;
+    for (unsigned row = 0; row < rows; row++, m.id++)
+        write_row(&table, row, m);
+    CHECK(!sr_client_check(c, &head));
+    CHECK(!sr_call_begin(c, call, head, sr_payload_offset(record, extent, record->count)));
+    sr_payload_pack(record, call->request, extent, COLUMNS(&table), 0, FILLER_WORDS);
+    sr_call_send(c, call);
+}
+
+void ask(struct sr_client *c, struct sr_call *call, struct message m, uint32_t rows)
+{
+    stage_call(c, call, m, rows);
+    sr_client_publish(c);
+}
+
+int await_answer(struct sr_client *c, const struct sr_call *call, int64_t deadline,
+                 pthread_mutex_t *lock)
+{
+    struct sr_waiter waiter;
+    int status = SHM_RING_OK;
+    sr_waiter_begin(&waiter, c, call);
+    while (status <= SHM_RING_OK && !(status = sr_waiter_aim(&waiter)) &&
+           (call ? !sr_call_is_answered(c, call) : sr_client_is_behind(c))) {
+        CHECK(!lock || !pthread_mutex_unlock(lock));
+        status = sr_waiter_wait(&waiter, deadline);
+        CHECK(!lock || !pthread_mutex_lock(lock));
+    }
+    sr_waiter_end(&waiter);
+    return status;
+}
+
+void check_slot(const struct sr_segment *segment, uint32_t lane, uint32_t slot, struct message m,
+                uint32_t rows)
 {
     const struct sr_geometry *g = &segment->geometry;
+    check_reply(g, sr_segment_lane(segment, lane) + slot * g->slot_bytes + g->reply_at, m, rows);
+}
+
+void check_reply(const struct sr_geometry *g, const char *payload, struct message m, uint32_t rows)
+{
     struct table table;
-    sr_record_unpack(&g->records[SR_REPLY], sr_segment_lane(segment, lane) + g->reply_at,
-                     COLUMNS(&table), 0, rows);
+    sr_payload_unpack(&g->records[SR_REPLY], payload, extent_of(g, rows), COLUMNS(&table), 0,
+                      FILLER_WORDS);
     for (unsigned row = 0; row < rows; row++) {
         struct message reply = read_row(&table, row);
         CHECK(reply.id == m.id + row && reply.note == ~m.note);
@@ -212,10 +258,9 @@ void check_reply(const struct sr_segment *segment, uint32_t lane, struct message
 
 void gather(struct sr_batcher *b, struct work *work)
 {
-    memcpy(work->columns, COLUMNS(&work->requests), sizeof work->columns);
-    work->batch = (struct sr_batch){
-        .columns = work->columns, .positions = work->positions, .flags = work->flags};
-    sr_batcher_gather(b, &work->batch);
+    work->batch = (struct sr_batch){.positions = work->positions, .flags = work->flags};
+    sr_batcher_choose(b, &work->batch);
+    sr_batcher_gather(b, &work->batch, COLUMNS(&work->requests));
     work->rows = (unsigned)work->batch.members.rows;
 }
 

@@ -2,11 +2,12 @@
 #ifndef HARNESS_H
 #define HARNESS_H
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "channel/batcher.h"
-#include "channel/client.h"
+#include "channel/waiter.h"
 #include "ring/consumer.h"
 #include "ring/producer.h"
 #include "segment/record.h"
@@ -38,7 +39,9 @@ struct table {
 
 /* Neither has a name, so nothing is left in /dev/shm. Each lane of a ring is about to wrap. */
 struct sr_segment *new_ring(enum sr_kind kind, uint32_t lanes, uint64_t capacity);
-struct sr_segment *new_channel(uint32_t lanes, uint32_t readers, uint32_t rows);
+
+/* One with state has row flags and one slot. One without has many, a ragged filler, and restart. */
+struct sr_segment *new_channel(uint32_t lanes, uint32_t readers, uint32_t rows, bool state);
 
 struct sr_producer *new_producer(const struct sr_segment *segment);
 struct sr_consumer *new_consumer(const struct sr_segment *segment);
@@ -51,18 +54,25 @@ void put(struct sr_producer *p, struct message first, unsigned count);
 /* Receives up to `most` whole messages without waiting, and says how many. */
 unsigned get(struct sr_consumer *c, struct message *into, unsigned most);
 
-/* Submits `rows` rows with consecutive ids. The last request must have been answered. */
-void ask(struct sr_client *c, struct message first, uint32_t rows);
+/* Sends `rows` rows with consecutive ids. ask() also publishes them. */
+void stage_call(struct sr_client *c, struct sr_call *call, struct message first, uint32_t rows);
+void ask(struct sr_client *c, struct sr_call *call, struct message first, uint32_t rows);
 
-/* Checks that the lane holds the whole reply to such a request. */
-void check_reply(const struct sr_segment *segment, uint32_t lane, struct message first,
+/* Waits for the call's answer, or without one until the client is not behind. `lock` may be NULL.
+ */
+int await_answer(struct sr_client *c, const struct sr_call *call, int64_t deadline,
+                 pthread_mutex_t *lock);
+
+/* Checks that this is the whole reply to such a request; and the same for a slot. */
+void check_reply(const struct sr_geometry *g, const char *reply, struct message first,
                  uint32_t rows);
+void check_slot(const struct sr_segment *segment, uint32_t lane, uint32_t slot,
+                struct message first, uint32_t rows);
 
 /* One batch, in three steps. The second checks that each row is whole. */
 struct work {
     struct sr_batch batch;
     struct table requests, replies;
-    char *columns[2];
     int64_t positions[TABLE_ROWS];
     uint8_t flags[TABLE_ROWS];
     unsigned rows;

@@ -32,7 +32,7 @@ def doorbell(csrc):
         "SLEEPER_FENCE": fences(source, "sleeper fence"),
         "WAKER_FENCE": fences(source, "waker fence")
         and fences_before_listening(source, "sr_doorbell_ring")
-        and fences_before_listening(Source(csrc, "channel/batch.c"), "wake"),
+        and fences_before_listening(Source(csrc, "channel/answer.c"), "wake"),
         "RING_RELEASES": releases(source, "ring"),
         "COMMIT_RELEASES": releases(Source(csrc, "ring/lane.h"), "commit"),
     }
@@ -43,6 +43,25 @@ def tickets(csrc):
     return {
         "HORIZON_FIRST": source.labelled("horizon") < source.find(r"(sr_lane_peek)\("),
         "COMMIT_RELEASES": releases(Source(csrc, "ring/lane.h"), "commit"),
+    }
+
+
+def watch(csrc):
+    client, intake = Source(csrc, "channel/client.c"), Source(csrc, "channel/intake.c")
+    ring = client[client.body("ring")]
+    return {
+        "KNOCK_FENCE": client[client.labelled("knock fence")] == "sr_doorbell_fence();",
+        "SECOND_FENCE": "sr_doorbell_fence();" in ring[ring.index("[knock]") :],
+        "UNWATCH_FENCE": fences(intake, "unwatch fence"),
+        "REWATCHES": "atomic_fetch_or" in intake[intake.labelled("rewatch")],
+    }
+
+
+def threads(csrc):
+    source = Source(csrc, "sync/doorbell.h")
+    return {
+        "SHARERS_STAY": "bell->shared" in source[source.body("sr_doorbell_withdraw")],
+        "SLEEPER_FENCE": fences(source, "sleeper fence"),
     }
 
 
@@ -66,6 +85,6 @@ def check(name, switches, folder):
 
 if __name__ == "__main__":
     csrc, build, *only = sys.argv[1:]
-    models = {"doorbell": doorbell, "tickets": tickets}
+    models = {"doorbell": doorbell, "tickets": tickets, "watch": watch, "threads": threads}
     for name in only or models:
         check(name, models[name](csrc), Path(build, name))

@@ -55,6 +55,15 @@ def trust_cursor(source):
     source[span] = source[span].replace("return false;", "(void)0;")
 
 
+def trust_length(source):
+    span = source.body("is_sound")
+    source[span] = source[span].replace("record->max_length", "SR_MAX_LENGTH")
+
+
+def withdraw_always(source):
+    source[source.find(r"(if \(bell->shared\)\s*return;)")] = ""
+
+
 # Each is a target, what picks its test, and what the failure must say.
 def race(test):
     return "tsan", test, "ThreadSanitizer: data race"
@@ -73,12 +82,17 @@ MUTANTS = [
     ("[commit] relaxed", "ring/lane.h", weaken("commit"), [race("SPSC"), violation("tickets")]),
     ("[release] relaxed", "ring/lane.h", weaken("release"), [race("SPSC")]),
     ("[ask] relaxed", "channel/client.c", weaken("ask"), [race("channel")]),
-    ("[answer] relaxed", "channel/batch.c", weaken("answer"), [race("channel")]),
+    ("[answer] relaxed", "channel/answer.c", weaken("answer"), [race("channel")]),
     ("[commit] before the payload", "ring/producer.h", commit_before_payload, [TORN]),
     ("no [sleeper fence]", "sync/doorbell.h", drop("sleeper fence"), [violation("doorbell")]),
     ("no [waker fence]", "sync/doorbell.h", drop("waker fence"), [violation("doorbell")]),
     ("[horizon] late", "ring/consumer.c", horizon_after_cursors, [violation("tickets"), OVERTAKEN]),
     ("[listen] clears the sleep", "sync/doorbell.h", listen_and_clear, [SILENCED]),
+    ("no [knock fence]", "channel/client.c", drop("knock fence"), [violation("watch")]),
+    ("no [unwatch fence]", "channel/intake.c", drop("unwatch fence"), [violation("watch")]),
+    ("no [rewatch]", "channel/intake.c", drop("rewatch"), [violation("watch")]),
+    ("a sharer withdraws", "sync/doorbell.h", withdraw_always, [violation("threads")]),
+    ("a length without its bound", "channel/intake.c", trust_length, [UNBOUNDED]),
     ("[peek] without its bound", "ring/lane.h", trust_cursor, [UNBOUNDED]),
 ]
 

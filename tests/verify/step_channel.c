@@ -1,8 +1,10 @@
-/* The victim submits a request, or gathers and scatters a batch. Every request has two rows. */
+/* The victim is a client that asks, or a batcher that scans, gathers, scatters or inherits. Every
+ * request has two rows. With scenario->many, the channel has slots and restart, and not state. */
 #include "stepper.h"
 
 static const struct sr_place READER = {.reader = true};
 static struct sr_client *client, *other;
+static struct sr_call first, second, others;
 static struct sr_batcher *batcher;
 static struct work work;
 
@@ -18,19 +20,24 @@ static void serve(void)
     CHECK(status == SHM_RING_TIMEOUT);
 }
 
-static void collect(struct sr_client *c, char id)
+static void collect(struct sr_client *c, struct sr_call *call, char id)
 {
-    CHECK(sr_client_is_answered(c) && !sr_client_collect(c));
-    check_reply(segment, c->endpoint.place.index, letter(id), 2);
+    const char *reply;
+    CHECK(sr_call_is_answered(c, call) && !sr_call_collect(c, call, &reply));
+    check_reply(c->geometry, reply, letter(id), 2);
+    sr_call_end(c, call, false);
 }
 
-/* The victim, in lane 1, submits "ab" to a batcher that sleeps. */
+static void new_segment(void) { segment = new_channel(2, 1, 2, !scenario->many); }
+
+/* The victim, in lane 1, asks "ab", or "ab" and "cd" at once. The batcher sleeps, and does not
+ * watch that lane. */
 
 static int wait_for_batch(void) { return sr_batcher_wait(batcher, SR_NEVER); }
 
 static void arrange_submit(void)
 {
-    segment = new_channel(2, 1, 2);
+    new_segment();
     batcher = new_batcher(segment, 0, 0);
     other = new_client(segment);
 }
@@ -39,47 +46,59 @@ static void prepare_submit(void) { client = new_client(segment); }
 
 static void settle_submit(void) { start_sleeper(wait_for_batch); }
 
-static void act_submit(void) { ask(client, letter('a'), 2); }
+static void act_submit(void)
+{
+    stage_call(client, &first, letter('a'), 2);
+    if (scenario->many)
+        stage_call(client, &second, letter('c'), 2);
+    sr_client_publish(client);
+}
 
 static bool judge_submit(bool killed)
 {
     struct sr_place seat = {.index = 1};
     struct sr_lane_block *block = sr_segment_block(segment, seat.index);
-    bool asked = atomic_load(&block->written);
-    ask(other, letter('o'), 2);
+    uint32_t asked = sr_open_slots(block);
+    CHECK(!asked || asked == 1u + scenario->many);
+    ask(other, &others, letter('o'), 2);
     join_sleeper();
-    client = (struct sr_client *)try_for_seat(sr_client_new);
-    CHECK(killed ? client && sr_client_is_answered(client) == !asked : !client);
-    check_seat(seat, SR_SEAT_ATTACHED, 1 + killed, killed);
     serve();
-    collect(other, 'o');
-    CHECK(asked ? trail_is("abop") || trail_is("opab") : trail_is("op"));
-    memset(trail, 0, strlen(trail));
-    if (killed) {
-        ask(client, letter('s'), 2);
-        serve();
-        collect(client, 's');
-        CHECK(trail_is("st"));
-    } else {
+    collect(other, &others, 'o');
+    client = (struct sr_client *)try_for_seat(sr_client_new);
+    CHECK(killed == (client != NULL));
+    check_seat(seat, SR_SEAT_ATTACHED, 1 + killed, killed);
+    if (!killed)
         continue_victim();
+    serve();
+    bool arrived = asked || !killed;
+    CHECK(!sr_open_slots(block));
+    CHECK(!arrived         ? trail_is("op")
+          : scenario->many ? trail_is("abcdop") || trail_is("opabcd")
+                           : trail_is("abop") || trail_is("opab"));
+    if (arrived)
+        check_slot(segment, seat.index, 0, letter('a'), 2);
+    if (killed) {
+        ask(client, &first, letter('s'), 2);
         serve();
-        CHECK(trail_is(asked ? "" : "ab") && atomic_load(&block->read) == 1);
-        check_reply(segment, seat.index, letter('a'), 2);
+        collect(client, &first, 's');
     }
     return asked;
 }
 
-/* The victim is the batcher. "ab" is open, with its client asleep, and so is "op". */
+/* The victim is the batcher. "ab" is open, with its client asleep, and so is "op"; with many, "cd"
+ * of the first client comes between them. */
 
-static int wait_for_reply(void) { return sr_client_wait(client, SR_NEVER); }
+static int wait_for_reply(void) { return await_answer(client, &first, SR_NEVER, NULL); }
 
 static void arrange_batch(void)
 {
-    segment = new_channel(2, 1, 2);
+    new_segment();
     client = new_client(segment);
     other = new_client(segment);
-    ask(client, letter('a'), 2);
-    ask(other, letter('o'), 2);
+    ask(client, &first, letter('a'), 2);
+    if (scenario->many)
+        ask(client, &second, letter('c'), 2);
+    ask(other, &others, letter('o'), 2);
 }
 
 static void prepare_gather(void) { batcher = new_batcher(segment, 0, 0); }
@@ -104,33 +123,39 @@ static void act_scatter(void) { scatter(batcher, &work); }
 /* Returns whether the first request had been answered. */
 static bool judge_batch(bool killed, bool scatters)
 {
-    bool first = sr_client_is_answered(client), second = sr_client_is_answered(other);
-    if (first)
-        check_reply(segment, 0, letter('a'), 2);
-    if (second)
-        check_reply(segment, 1, letter('o'), 2);
+    bool ours = sr_call_is_answered(client, &first), theirs = sr_call_is_answered(other, &others);
+    if (ours)
+        check_slot(segment, 0, 0, letter('a'), 2);
+    if (theirs)
+        check_slot(segment, 1, 0, letter('o'), 2);
     else
-        CHECK(sr_client_wait(other, 0) == (killed ? SHM_RING_PEER_DIED : SHM_RING_TIMEOUT));
+        CHECK(await_answer(other, &others, 0, NULL) ==
+              (killed && !scenario->many ? SHM_RING_PEER_DIED : SHM_RING_TIMEOUT));
     if (!killed) {
         check_seat(READER, SR_SEAT_ATTACHED, 1, 0);
         continue_victim();
         if (scatters)
             join_sleeper();
         kill_victim();
-    } else if (first) {
+    } else if (ours) {
         expire_sleep(); /* it may have died between the answer and the ring */
     }
     batcher = new_batcher(segment, 0, 0);
     check_seat(READER, SR_SEAT_ATTACHED, 2, 1);
+    CHECK(!scenario->many || !sr_batcher_inherit(batcher));
     serve();
-    CHECK(trail_is(second || (scatters && !killed) ? "" : first ? "op" : "abop"));
+    CHECK(trail_is(theirs || (scatters && !killed) ? ""
+                   : ours                          ? "op"
+                   : scenario->many                ? "abcdop"
+                                                   : "abop"));
     join_sleeper();
-    collect(client, 'a');
-    collect(other, 'o');
-    return first;
+    collect(client, &first, 'a');
+    if (scenario->many)
+        collect(client, &second, 'c');
+    collect(other, &others, 'o');
+    return ours;
 }
 
-/* All that a gather changes in the segment is its counters. */
 static bool judge_gather(bool killed)
 {
     bool counted = atomic_load(&sr_segment_reader(segment, 0)->counters[SR_COUNT_BATCHES]);
@@ -140,12 +165,80 @@ static bool judge_gather(bool killed)
 
 static bool judge_scatter(bool killed) { return judge_batch(killed, true); }
 
+/* The victim is a successor, which begins to run "ab" alone. Only that may be blamed for its death.
+ */
+
+static void act_inherit(void)
+{
+    CHECK(!sr_batcher_inherit(batcher));
+    act_gather();
+    CHECK(work.rows == 2);
+}
+
+static bool judge_inherit(bool killed)
+{
+    const char *reply;
+    bool began =
+        ((struct sr_request_head *)sr_segment_lane(segment, 0))->progress == SR_RERUN_ALONE;
+    if (!killed) {
+        continue_victim();
+        kill_victim();
+    }
+    bool blamed = began || !killed;
+    batcher = new_batcher(segment, 0, 0);
+    CHECK(sr_batcher_inherit(batcher) == blamed);
+    serve();
+    CHECK(trail_is(blamed ? "cdop" : "abcdop"));
+    join_sleeper();
+    CHECK(sr_call_collect(client, &first, &reply) ==
+          (blamed ? SHM_RING_REMOTE_ERROR : SHM_RING_OK));
+    collect(client, &second, 'c');
+    collect(other, &others, 'o');
+    return began;
+}
+
+/* The victim is a batcher that stops watching a quiet lane, whose client then asks. */
+
+static _Atomic uint64_t *watched(void) { return sr_segment_reader(segment, 0)->watched; }
+
+static void arrange_unwatch(void)
+{
+    new_segment();
+    client = new_client(segment);
+    atomic_store(watched(), 1);
+}
+
+static void act_unwatch(void) { CHECK(sr_batcher_wait(batcher, 0) <= SHM_RING_TIMEOUT); }
+
+static bool judge_unwatch(bool killed)
+{
+    bool cleared = !atomic_load(watched());
+    ask(client, &first, letter('a'), 2);
+    if (!killed) {
+        continue_victim();
+        bool still_watched = atomic_load(watched());
+        CHECK(still_watched);
+        kill_victim();
+    }
+    batcher = new_batcher(segment, 0, 0);
+    serve();
+    collect(client, &first, 'a');
+    return cleared;
+}
+
+#define SUBMIT arrange_submit, prepare_submit, settle_submit, act_submit, judge_submit
+#define GATHER arrange_batch, prepare_gather, settle_batch, act_gather, judge_gather
+#define SCATTER arrange_batch, prepare_scatter, settle_batch, act_scatter, judge_scatter
+
 const struct scenario channel_scenarios[] = {
-    {"submit, batcher asleep", arrange_submit, prepare_submit, settle_submit, act_submit,
-     .judge = judge_submit},
-    {"gather two requests", arrange_batch, prepare_gather, settle_batch, act_gather,
-     .judge = judge_gather},
-    {"scatter two replies, a client asleep", arrange_batch, prepare_scatter, settle_batch,
-     act_scatter, .judge = judge_scatter},
+    {"channel: submit with state, batcher asleep", SUBMIT, .many = false},
+    {"channel: submit a burst, batcher asleep", SUBMIT, .many = true},
+    {"channel: gather two requests with state", GATHER, .many = false},
+    {"channel: scatter two replies, a client asleep", SCATTER, .many = false},
+    {"channel: scatter to several slots", SCATTER, .many = true},
+    {"channel: inherit, and gather one alone", arrange_batch, prepare_gather, settle_batch,
+     act_inherit, judge_inherit, .many = true},
+    {"channel: unwatch a quiet lane", arrange_unwatch, prepare_gather, NULL, act_unwatch,
+     judge_unwatch, .many = true},
     {0},
 };

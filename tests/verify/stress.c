@@ -13,13 +13,16 @@ static const struct test {
     enum sr_kind kind;
     uint32_t writers, readers;
     uint64_t capacity, rounds; /* of each writer */
-} tests[] =
-    {
-        {"SPSC records", SR_RECORDS, 1, 1, 7, 60000}, {"MPSC records", SR_RECORDS, 4, 1, 5, 15000},
-        {"SPSC bytes", SR_BYTES, 1, 1, 1000, 40000},  {"MPSC bytes", SR_BYTES, 4, 1, 1000, 10000},
-        {"channel", SR_CHANNEL, 6, 2, 0, 6000},
-    },
-  *test;
+    bool shared;
+} tests[] = {
+    {"SPSC records", SR_RECORDS, 1, 1, 7, 60000, false},
+    {"MPSC records", SR_RECORDS, 4, 1, 5, 15000, false},
+    {"SPSC bytes", SR_BYTES, 1, 1, 1000, 40000, false},
+    {"MPSC bytes", SR_BYTES, 4, 1, 1000, 10000, false},
+    {"channel", SR_CHANNEL, 6, 2, 0, 6000, false},
+    {"shared seats", SR_CHANNEL, 6, 2, 0, 300, true},
+};
+static const struct test *test;
 
 static struct sr_segment *segment;
 static _Atomic uint64_t completed[MOST_WRITERS]; /* messages whose put has returned */
@@ -80,10 +83,16 @@ static void *consume(void *argument)
     return NULL;
 }
 
-static void await_reply(struct sr_client *c)
+static void check_call(struct sr_client *c, struct sr_call *call, struct message first,
+                       pthread_mutex_t *lock)
 {
-    while (!sr_client_is_answered(c))
-        CHECK(sr_client_wait(c, SR_NEVER) <= SHM_RING_OK);
+    const char *reply;
+    CHECK(!await_answer(c, call, SR_NEVER, lock) && !sr_call_collect(c, call, &reply));
+    call->readers++;
+    CHECK(!lock || !pthread_mutex_unlock(lock));
+    check_reply(c->geometry, reply, first, call->head.rows);
+    CHECK(!lock || !pthread_mutex_lock(lock));
+    call->readers--;
 }
 
 /* Each stint ends with a request that is abandoned, for the seat's next holder to wait out. */
@@ -92,20 +101,54 @@ static void *call(void *argument)
     uint64_t self = (uintptr_t)argument, seed = self << 32, total = 0;
     for (int stint = 0; stint < STINTS; stint++) {
         struct sr_client *c = new_client(segment);
-        await_reply(c);
+        CHECK(!await_answer(c, NULL, SR_NEVER, NULL));
         for (uint64_t left = test->rounds / STINTS; left--;) {
             uint32_t rows = (uint32_t)random_below(&seed, MOST_AT_ONCE + 1);
             struct message first = {self << 32 | (total + 1), random_below(&seed, UINT64_MAX)};
-            ask(c, first, rows);
+            struct sr_call one;
+            ask(c, &one, first, rows);
             total += rows;
-            if (!left)
-                break;
-            await_reply(c);
-            CHECK(!sr_client_collect(c));
-            check_reply(segment, c->endpoint.place.index, first, rows);
+            if (left)
+                check_call(c, &one, first, NULL);
+            sr_call_end(c, &one, false);
             dawdle(&seed);
+            if (!random_below(&seed, 500))
+                sr_os_nap(25 * SR_MS); /* until the batcher no longer watches its lane */
         }
         sr_endpoint_free(&c->endpoint);
+    }
+    rows_asked += total;
+    return NULL;
+}
+
+static struct sr_client *seats[2];
+static pthread_mutex_t seat_locks[2] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
+
+/* Three threads share each seat. Their bursts outnumber its slots, and are collected last first. */
+static void *call_in_bursts(void *argument)
+{
+    enum { MOST = 300 };
+    uint64_t self = (uintptr_t)argument, seed = self << 32, total = 0;
+    struct sr_client *c = seats[self % 2];
+    pthread_mutex_t *lock = &seat_locks[self % 2];
+    struct sr_call calls[MOST];
+    struct message firsts[MOST];
+    for (uint64_t round = 0; round < test->rounds; round++) {
+        uint64_t count = 1 + random_below(&seed, round % 4 ? 2 : MOST);
+        CHECK(!pthread_mutex_lock(lock));
+        for (uint64_t i = 0; i < count; i++) {
+            uint32_t rows = 1 + (uint32_t)random_below(&seed, MOST_AT_ONCE);
+            firsts[i] = (struct message){self << 32 | (total + 1), random_below(&seed, UINT64_MAX)};
+            (random_below(&seed, 8) ? stage_call : ask)(c, &calls[i], firsts[i], rows);
+            total += rows;
+        }
+        for (uint64_t i = count; i--;) {
+            if (i == count - 1 || random_below(&seed, 16))
+                check_call(c, &calls[i], firsts[i], lock);
+            sr_call_end(c, &calls[i], true);
+        }
+        CHECK(!pthread_mutex_unlock(lock));
+        dawdle(&seed);
     }
     rows_asked += total;
     return NULL;
@@ -121,6 +164,8 @@ static void *answer(void *argument)
         if (status == SR_AGAIN)
             continue;
         gather(b, &work);
+        if (!random_below(&seed, 8) && sr_batcher_split(b, &work.batch))
+            continue;
         compute(&work);
         dawdle(&seed);
         scatter(b, &work);
@@ -134,10 +179,11 @@ static void *answer(void *argument)
 static void finish_channel(void)
 {
     for (uint32_t i = 0; i < test->writers; i++) {
-        struct sr_lane_block *block = sr_segment_block(segment, i);
-        while (atomic_load(&block->read) != atomic_load(&block->written))
+        while (sr_open_slots(sr_segment_block(segment, i)))
             sr_os_nap(SR_MS);
     }
+    for (uint32_t i = 0; test->shared && i < COUNT(seats); i++)
+        sr_endpoint_free(&seats[i]->endpoint);
     sr_stream_finish(segment);
 }
 
@@ -153,15 +199,21 @@ static void run(void)
 {
     bool channel = test->kind == SR_CHANNEL;
     pthread_t writers[MOST_WRITERS], readers[MOST_WRITERS];
-    segment = channel ? new_channel(test->writers, test->readers, MOST_AT_ONCE)
+    segment = channel ? new_channel(test->writers, test->readers, MOST_AT_ONCE, !test->shared)
                       : new_ring(test->kind, test->writers, test->capacity);
     rows_asked = rows_served = 0;
+    for (uint32_t i = 0; test->shared && i < COUNT(seats); i++)
+        seats[i] = new_client(segment);
     for (uint32_t i = 0; i < MOST_WRITERS; i++)
         completed[i] = 0;
     for (uintptr_t i = 0; i < test->readers; i++)
         CHECK(!pthread_create(&readers[i], NULL, channel ? answer : consume, (void *)i));
     for (uintptr_t i = 0; i < test->writers; i++)
-        CHECK(!pthread_create(&writers[i], NULL, channel ? call : produce, (void *)i));
+        CHECK(!pthread_create(&writers[i], NULL,
+                              test->shared ? call_in_bursts
+                              : channel    ? call
+                                           : produce,
+                              (void *)i));
     for (uint32_t i = 0; i < test->writers; i++)
         CHECK(!pthread_join(writers[i], NULL));
     if (channel)
