@@ -77,6 +77,18 @@ def consumer_main(adder: Callable[..., None], end: Any, args: Any, shared_totals
     adder(end, args, np.frombuffer(shared_totals))
 
 
+def start_all(processes: list[multiprocessing.Process]) -> None:
+    """Ctrl-C inside `start()` can be swallowed, or lose track of the child. So it waits."""
+    pressed = []
+    handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    for process in processes:
+        process.daemon = True  # it is stopped if this process exits first
+        process.start()
+    signal.signal(signal.SIGINT, handler)
+    if pressed:
+        raise KeyboardInterrupt
+
+
 def run(
     args: argparse.Namespace,
     sender: Callable[..., None],
@@ -95,9 +107,7 @@ def run(
         multiprocessing.Process(target=consumer_main, args=(adder, reading_end, args, totals))
     )
     began = time.perf_counter()
-    for process in processes:
-        process.daemon = True  # it is stopped if this process exits first
-        process.start()
+    start_all(processes)
     while running := [process.sentinel for process in processes if process.is_alive()]:
         if any(process.exitcode for process in processes):
             break

@@ -1,13 +1,17 @@
 /* _core.Consumer: get, get_many, borrow and iteration. */
 #include "../ring/consumer.h"
 #include "endpoint.h"
+#include "parcel.h"
 
 static int take_seat(const struct sr_segment *segment, const long long *settings,
                      struct sr_endpoint **core)
 {
     int status = sr_consumer_new(segment, core);
-    if (!status)
-        ((struct sr_consumer *)*core)->expect = (uint64_t)settings[0];
+    if (!status &&
+        (status = sr_consumer_expect((struct sr_consumer *)*core, (uint64_t)settings[0]))) {
+        sr_endpoint_free(*core);
+        *core = NULL;
+    }
     return status;
 }
 
@@ -53,11 +57,13 @@ static HOT PyObject *copy_bytes(const struct sr_message *message)
     return bytes;
 }
 
-static PyObject *unpickle(Endpoint *self, const struct sr_message *message)
+/* An object that cannot be unpickled is `spoilt`: it raises once, and blocks none behind it. */
+static PyObject *unpickle(PyObject *helper, const struct sr_message *message, bool *spoilt)
 {
-    PyObject *view = segment_bytes(self->segment, message->data, message->size, false);
-    PyObject *object = view ? PyObject_CallFunctionObjArgs(self->pickler, view, NULL) : NULL;
-    Py_XDECREF(view);
+    PyObject *pieces = parcel_read(sr_extent_whole(message->data, message->size), true);
+    PyObject *object = pieces ? parcel_unpack(helper, pieces) : NULL;
+    *spoilt = pieces && !object && !parcel_interrupted(helper);
+    Py_XDECREF(pieces);
     return object;
 }
 
@@ -120,15 +126,17 @@ static inline PyObject *take(Endpoint *self, const struct sr_message *message, P
                              PyObject *view)
 {
     Codec *codec = self->codecs[SR_REQUEST];
-    PyObject *result = view            ? fill_bytes(view, message)
-                       : out           ? fill_record(self, out, message)
-                       : codec         ? codec_decode(codec, message->data)
-                       : self->pickler ? unpickle(self, message)
-                                       : copy_bytes(message);
-    /* An object that cannot be unpickled raises once, and does not block those behind it. */
-    bool consumed = result || (self->pickler && PyErr_ExceptionMatches(PyExc_Exception));
-    if (consumed && consume(self, message->units))
+    PyObject *helper = self->pickler;
+    bool spoilt = false;
+    PyObject *result = view     ? fill_bytes(view, message)
+                       : out    ? fill_record(self, out, message)
+                       : codec  ? codec_decode(codec, message->data)
+                       : helper ? unpickle(helper, message, &spoilt)
+                                : copy_bytes(message);
+    if ((result || spoilt) && consume(self, message->units))
         Py_CLEAR(result);
+    if (helper)
+        parcel_settle(helper);
     return result;
 }
 
@@ -216,33 +224,39 @@ static PyObject *receive_records(Endpoint *self, uint64_t most, bool into_out)
     return raise_status(sr_consumer_damaged(c), ERROR_EMPTY);
 }
 
-/* A failure after the first message ends the list, and is met again by the next call. */
+/* A spoilt object after the first message ends the list, and is met again by the next call. Any
+ * other exception leaves every message in the ring. */
 static PyObject *receive_messages(Endpoint *self, uint64_t most)
 {
     struct sr_consumer *c = core_of(self);
     struct sr_message message;
-    PyObject *list = PyList_New(0);
-    uint64_t got = 0;
-    for (; list && got < most && sr_consumer_has_message(c) && !sr_consumer_head(c, &message);
+    PyObject *helper = self->pickler, *list = PyList_New(0);
+    bool spoilt = false;
+    for (uint64_t got = 0;
+         list && got < most && sr_consumer_has_message(c) && !sr_consumer_head(c, &message);
          got++) {
-        PyObject *item = self->pickler ? unpickle(self, &message) : copy_bytes(&message);
+        PyObject *item = helper ? unpickle(helper, &message, &spoilt) : copy_bytes(&message);
         bool failed = !item || PyList_Append(list, item);
-        bool ordinary = failed && PyErr_ExceptionMatches(PyExc_Exception);
         Py_XDECREF(item);
         if (!endpoint_is_ours(self)) {
             Py_DECREF(list);
             endpoint_raise_closed(self);
             return NULL;
         }
-        if (ordinary && got) {
+        if (spoilt && got) {
             PyErr_Clear();
             break;
         }
-        if (!failed || (ordinary && !item && self->pickler))
-            sr_consumer_advance(c, message.units);
+        sr_consumer_pass(c, message.units);
         if (failed)
             Py_CLEAR(list);
     }
+    if (list || spoilt)
+        sr_consumer_release_passed(c);
+    else
+        sr_consumer_rewind(c);
+    if (helper)
+        parcel_settle(helper);
     return list;
 }
 

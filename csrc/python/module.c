@@ -1,6 +1,6 @@
 /* The module shm_ring._core: its types, constants and errors. */
 #define SR_IMPORTS_NUMPY
-#include "binding.h"
+#include "parcel.h"
 
 PyObject *errors[ERRORS];
 PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
@@ -105,7 +105,9 @@ PyMODINIT_FUNC PyInit__core(void)
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shm_ring._core",
                                             .m_size = -1, .m_methods = functions};
     import_array();
-    PyObject *module = import_errors() || intern_keywords() ? NULL : PyModule_Create(&definition);
+    PyObject *module = import_errors() || intern_keywords() || !intern_members()
+                           ? NULL
+                           : PyModule_Create(&definition);
     if (module && add_types(module) && add_report_types(module) && add_limits(module) &&
         add_channel(module) && !PyModule_AddFunctions(module, segment_functions))
         return module;

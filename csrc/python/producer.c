@@ -1,6 +1,7 @@
 /* _core.Producer: put, put_many and reserve. */
 #include "../ring/producer.h"
 #include "endpoint.h"
+#include "parcel.h"
 
 static int take_seat(const struct sr_segment *segment, const long long *Py_UNUSED(settings),
                      struct sr_endpoint **core)
@@ -42,8 +43,16 @@ static HOT int stage(Endpoint *self, uint64_t units)
 struct message {
     PyObject *owner; /* bytes, or a memoryview that keeps the exporter from resizing */
     const char *data;
+    struct parcel parcel; /* in place of those two, on a ring of objects */
     uint64_t size, units;
 };
+
+static HOT void free_message(PyObject *helper, struct message *message, bool sent)
+{
+    Py_XDECREF(message->owner);
+    if (helper)
+        parcel_free(helper, &message->parcel, sent);
+}
 
 static PyObject *view_of(PyObject *value)
 {
@@ -66,16 +75,20 @@ static int point_at(struct message *message, PyObject *view)
     return message->owner ? 0 : -1;
 }
 
-/* Drop message->owner afterwards, whatever the result. */
+/* The message starts as zeros. Free it afterwards, whatever the result. */
 static HOT int read_message(Endpoint *self, PyObject *value, struct message *message)
 {
-    if (!self->pickler && PyBytes_CheckExact(value)) {
-        *message = (struct message){Py_NewRef(value), PyBytes_AsString(value),
-                                    .size = (uint64_t)Py_SIZE(value)};
+    if (self->pickler) {
+        uint64_t room = core_of(self)->geometry->plan.capacity;
+        if (parcel_pack(self->pickler, value, room, &message->parcel) || endpoint_check(self))
+            return -1;
+        message->size = message->parcel.size;
+    } else if (PyBytes_CheckExact(value)) {
+        message->owner = Py_NewRef(value);
+        message->data = PyBytes_AsString(value);
+        message->size = (uint64_t)Py_SIZE(value);
     } else {
-        PyObject *view = self->pickler ? PyObject_CallFunctionObjArgs(self->pickler, value, NULL)
-                                       : view_of(value);
-        message->owner = NULL;
+        PyObject *view = view_of(value);
         int failed = !view || point_at(message, view);
         Py_XDECREF(view);
         if (failed || endpoint_check(self))
@@ -88,7 +101,10 @@ static HOT int read_message(Endpoint *self, PyObject *value, struct message *mes
 static HOT int stage_message(Endpoint *self, const struct message *message)
 {
     char *payload = sr_producer_frame(core_of(self), message->size);
-    COPYING(message->size, memcpy(payload, message->data, message->size));
+    if (self->pickler)
+        parcel_write(&message->parcel, sr_extent_whole(payload, message->size), true);
+    else
+        COPYING(message->size, memcpy(payload, message->data, message->size));
     return stage(self, message->units);
 }
 
@@ -115,6 +131,7 @@ static PyObject *put(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
     if (((count != 1 || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
         parse_timeout(values[1], &timeout) || endpoint_enter_within(self, &ROLE, &timeout))
         return NULL;
+    PyObject *helper = self->pickler;
     int failed = self->codecs[SR_REQUEST]
                      ? encode(self, values[0], false) || await_room(self, 1, &timeout) ||
                            stage_records(self, 0, 1)
@@ -123,7 +140,7 @@ static PyObject *put(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
                            stage_message(self, &message);
     if (!failed)
         sr_producer_commit(core_of(self));
-    Py_XDECREF(message.owner);
+    free_message(helper, &message, !failed);
     endpoint_exit(self);
     return failed ? NULL : Py_NewRef(Py_None);
 }
@@ -178,35 +195,20 @@ static int send_messages(Endpoint *self, const struct message *messages, Py_ssiz
 /* Every message is checked before the first goes in. */
 static int put_messages(Endpoint *self, PyObject *values, struct timeout *timeout, Py_ssize_t *sent)
 {
-    if (PyUnicode_Check(values) || PyBytes_Check(values) || PyByteArray_Check(values) ||
-        PyMemoryView_Check(values) || PyDict_Check(values)) {
-        PyErr_SetString(errors[ERROR_SPEC], "put_many takes a list of messages, not one message");
-        return -1;
-    }
-    PyObject *list = PySequence_Tuple(values);
+    PyObject *helper = self->pickler, *list = parcel_list(values);
     if (!list)
         return -1;
     Py_ssize_t total = PyTuple_Size(list), read = 0;
-    struct message *messages = PyMem_Malloc((size_t)(total + 1) * sizeof *messages);
+    struct message *messages = PyMem_Calloc((size_t)total + 1, sizeof *messages);
     int failed = messages ? endpoint_check(self) : (PyErr_NoMemory(), -1);
     for (; !failed && read < total; read++)
         failed = read_message(self, PyTuple_GetItem(list, read), &messages[read]);
     failed = failed || send_messages(self, messages, total, timeout, sent);
     while (read--)
-        Py_XDECREF(messages[read].owner);
+        free_message(helper, &messages[read], read < *sent);
     PyMem_Free(messages);
     Py_DECREF(list);
     return failed;
-}
-
-static void note_progress(Py_ssize_t sent)
-{
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallMethod(error, "add_note", "N",
-                                   PyUnicode_FromFormat("the first %zd went in", sent)));
-    PyErr_Restore(type, error, traceback);
 }
 
 static PyObject *put_many(Endpoint *self, PyObject *const *args, Py_ssize_t count, PyObject *names)

@@ -97,6 +97,16 @@ bool sr_consumer_refresh(struct sr_consumer *c)
     return c->heaped;
 }
 
+void sr_consumer_release_passed(struct sr_consumer *c)
+{
+    for (struct sr_source *source = c->sources; source < c->sources + c->opened; source++)
+        if (source->lane.read !=
+            atomic_load_explicit(&source->lane.block->read, memory_order_relaxed)) {
+            c->unreleased = source;
+            sr_consumer_release(c);
+        }
+}
+
 uint64_t sr_consumer_backlog(const struct sr_consumer *c)
 {
     uint64_t units = 0;
@@ -145,6 +155,34 @@ static bool has_message(struct sr_endpoint *endpoint)
     return sr_consumer_has_message(c) || c->damaged;
 }
 
+static uint64_t times_closed(struct sr_seat_view view)
+{
+    return view.taken - view.lost - (view.state == SR_SEAT_ATTACHED);
+}
+
+/* The `expect` at which a consumer of this ring last came to the end. */
+static _Atomic uint32_t *last_end(const struct sr_consumer *c)
+{
+    return &sr_seat_at(c->endpoint.segment, c->endpoint.place)->reported;
+}
+
+int sr_consumer_expect(struct sr_consumer *c, uint64_t producers)
+{
+    const struct sr_segment *segment = c->endpoint.segment;
+    c->expect = producers;
+    if (!producers || !times_closed(sr_seat_read(segment, c->endpoint.place)))
+        return SHM_RING_OK;
+    uint64_t closed = 0;
+    for (struct sr_place place = {0}; place.index < sr_segment_lanes_used(segment); place.index++)
+        closed += times_closed(sr_seat_read(segment, place));
+    if (producers > atomic_load(last_end(c)) && (producers > closed || sr_consumer_refresh(c)))
+        return SHM_RING_OK;
+    return sr_fail(SHM_RING_MISUSE,
+                   "expect=%llu was met before an earlier consumer of ring '%s' left. It counts "
+                   "from the ring's creation, and %llu have closed so far: give the running total",
+                   (unsigned long long)producers, segment->name, (unsigned long long)closed);
+}
+
 static int producers_gone(struct sr_endpoint *endpoint, bool probe)
 {
     struct sr_consumer *c = (struct sr_consumer *)endpoint;
@@ -161,7 +199,7 @@ static int producers_gone(struct sr_endpoint *endpoint, bool probe)
             probe && !attached ? sr_seat_probe(segment, place) : sr_seat_read(segment, place);
         struct sr_seat *seat = sr_seat_at(segment, place);
         attached |= view.state == SR_SEAT_ATTACHED;
-        closed += view.taken - view.lost - (view.state == SR_SEAT_ATTACHED);
+        closed += times_closed(view);
         if (!lost && view.lost > atomic_load(&seat->reported)) {
             lost = seat;
             c->lost_seat = place.index;
@@ -171,10 +209,9 @@ static int producers_gone(struct sr_endpoint *endpoint, bool probe)
         return sr_fail(SHM_RING_CLOSED, "the expected producers of ring '%s' have come and closed",
                        segment->name);
     if (lost && !attached)
-        return sr_fail(SHM_RING_PEER_DIED,
-                       "a producer of '%s' (seat %u, process %u) was killed or "
-                       "crashed",
-                       segment->name, c->lost_seat, atomic_load(&lost->lost_pid));
+        return sr_fail(SHM_RING_PEER_DIED, "a producer of '%s' (seat %u, process %u) %s",
+                       segment->name, c->lost_seat, atomic_load(&lost->lost_pid),
+                       sr_seat_fate(lost));
     return SHM_RING_OK;
 }
 
@@ -185,6 +222,8 @@ int sr_consumer_wait(struct sr_consumer *c, int64_t deadline)
     int status = sr_endpoint_wait(&c->endpoint, &message, deadline);
     if (c->damaged && !c->heaped)
         return sr_consumer_damaged(c);
+    if (status == SHM_RING_CLOSED && !sr_segment_finished(segment))
+        atomic_store(last_end(c), (uint32_t)c->expect);
     if (status == SHM_RING_PEER_DIED)
         atomic_fetch_add(&sr_segment_block(segment, c->lost_seat)->seat.reported, 1);
     if (status == SHM_RING_TIMEOUT)

@@ -48,6 +48,9 @@ struct sr_message {
 
 int sr_consumer_new(const struct sr_segment *segment, struct sr_endpoint **endpoint);
 
+/* Sets `expect`, and refuses one that only an earlier consumer's producers can have met. */
+int sr_consumer_expect(struct sr_consumer *c, uint64_t producers);
+
 /* Waits until there is a message. */
 int sr_consumer_wait(struct sr_consumer *c, int64_t deadline);
 
@@ -112,12 +115,10 @@ static inline void sr_consumer_release(struct sr_consumer *c)
     }
 }
 
-static inline void sr_consumer_advance(struct sr_consumer *c, uint64_t units)
+/* Moves on in private only, until sr_consumer_release_passed() or sr_consumer_rewind(). */
+static inline void sr_consumer_pass(struct sr_consumer *c, uint64_t units)
 {
     struct sr_source *source = c->heap[0].source;
-    if (c->unreleased != source)
-        sr_consumer_release(c);
-    c->unreleased = source;
     source->lane.read += units;
     sr_lane_step(&source->lane, c->geometry, units);
     c->advances++;
@@ -125,6 +126,18 @@ static inline void sr_consumer_advance(struct sr_consumer *c, uint64_t units)
         sr_consumer_reorder(c);
     else
         c->heaped = source->lane.read != source->lane.written;
+}
+
+void sr_consumer_release_passed(struct sr_consumer *c);
+
+static inline void sr_consumer_rewind(struct sr_consumer *c) { c->opened = c->heaped = 0; }
+
+static inline void sr_consumer_advance(struct sr_consumer *c, uint64_t units)
+{
+    if (c->unreleased != c->heap[0].source)
+        sr_consumer_release(c);
+    c->unreleased = c->heap[0].source;
+    sr_consumer_pass(c, units);
 }
 
 #endif

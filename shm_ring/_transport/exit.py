@@ -5,6 +5,7 @@ multiprocessing's finalizers, which every process runs.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,14 @@ def ensure(hook: Callable[[], None], priority: int) -> None:
     pid, finalizer = _hooks.get(hook, (0, None))
     if finalizer is None or pid != os.getpid() or not finalizer.still_active():
         _hooks[hook] = os.getpid(), Finalize(None, _run, (hook,), exitpriority=priority)
+
+
+def is_failing() -> bool:
+    """Say, in a hook, whether an exception is what ends the process."""
+    error = sys.exception()  # a child of multiprocessing runs its hooks while that is raised
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None or hasattr(sys, "last_value")
 
 
 def _run(hook: Callable[[], None]) -> None:

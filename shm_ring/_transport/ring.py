@@ -1,7 +1,7 @@
 """The transport: `Ring` and its two ends."""
 
 import errno
-import pickle
+import os
 from typing import Any, Self
 
 from .. import _checks, _core
@@ -9,6 +9,7 @@ from .._errors import SegmentError, SpecError
 from .._records.example import read_example
 from .._records.spec import Spec
 from . import segment as _segment
+from . import unread as _unread
 from .handle import Endpoint, NamedHandle
 from .segment import Segment
 
@@ -16,6 +17,7 @@ _DEFAULT_BYTES = 1 << 20
 _RING_BUDGET = 3 << 20  # a larger ring is slower, as less of it stays in cache
 _LEAST_LANE_BUDGET = 256 << 10
 _MOST_DEFAULT_RECORDS = 1 << 14
+_LEAST_SHARE = 16 << 10
 
 
 class Producer(Endpoint, _core.Producer):
@@ -28,11 +30,7 @@ class Producer(Endpoint, _core.Producer):
     """
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
-        if segment.info.kind != _core.OBJECTS:
-            return (None,)
-        from multiprocessing.reduction import ForkingPickler
-
-        return (ForkingPickler.dumps,)
+        return (_helper_of(segment),)
 
 
 class Consumer(Endpoint, _core.Consumer):
@@ -46,7 +44,7 @@ class Consumer(Endpoint, _core.Consumer):
     """
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
-        return pickle.loads if segment.info.kind == _core.OBJECTS else None, *self._settings
+        return _helper_of(segment), *self._settings
 
 
 class Ring(NamedHandle):
@@ -62,7 +60,8 @@ class Ring(NamedHandle):
         example: One record: an array, scalar, CPU tensor or Gymnasium space, or dicts and tuples
             of these. Or `bytes` for messages of any length, or `object` for anything that pickles.
         capacity: Records per producer, or bytes per producer for `bytes` and `object`. The default
-            is 1 MiB for those, and otherwise 2 to 16,384 records: about 3 MiB in all.
+            is 1 MiB for those, and otherwise 2 to 16,384 records: about 3 MiB in all. It is less
+            where /dev/shm has no room for that many lanes.
         producers: How many producers can be attached at once.
         name: For `Ring.attach`. The default is a random one.
     """
@@ -80,10 +79,10 @@ class Ring(NamedHandle):
             _checks.segment_name(name)
         if example is bytes or example is object:
             kind = _core.BYTES if example is bytes else _core.OBJECTS
-            spec, default = None, _DEFAULT_BYTES
+            spec, default = None, _fitted(_DEFAULT_BYTES, lanes)
         else:
             kind, spec = _core.RECORDS, _spec_of(example)
-            budget = max(_RING_BUDGET // lanes, _LEAST_LANE_BUDGET)
+            budget = _fitted(max(_RING_BUDGET // lanes, _LEAST_LANE_BUDGET), lanes)
             default = min(max(budget // max(spec.nbytes, 1), 2), _MOST_DEFAULT_RECORDS)
         size = default if capacity is None else capacity
         size = _checks.count("capacity", size, _core.MAX_LANE_BYTES)
@@ -92,11 +91,22 @@ class Ring(NamedHandle):
         except ValueError as error:
             raise ValueError(f"capacity={size:,} with producers={lanes}: {error}") from None
         self._is_creator = True
+        _unread.adopt(self._attached(), is_named=name is not None)
+
+    def _close(self, failed: bool) -> None:
+        try:
+            if self._is_creator and self._mapping:
+                _unread.close(self._mapping, failed)
+        finally:
+            super()._close(failed)
 
     @classmethod
-    def attach(cls, name: str) -> Self:
-        """Join the ring of this name, from any process of the same user."""
-        segment = _segment.attach(name)
+    def attach(cls, name: str, *, timeout: float | None = 0) -> Self:
+        """Join the ring of this name, from any process of the same user.
+
+        It waits up to `timeout` for the name to appear.
+        """
+        segment = _segment.attach(name, timeout)
         if segment.info.kind == _core.CHANNEL:
             raise SegmentError(errno.EINVAL, f"{name!r} is a channel: use Channel.attach")
         return cls._on(segment)
@@ -108,7 +118,8 @@ class Ring(NamedHandle):
     def consumer(self, *, expect: int | None = None) -> Consumer:
         """Return the reading end.
 
-        With `expect`, the stream ends once that many producers have come and closed.
+        With `expect`, the stream ends once that many producers have come and closed, counted from
+        the creation of the ring.
         """
         expected = 0 if expect is None else _checks.count("expect", expect, 2**31 - 1)
         return Consumer._on(self._attached(), expected)
@@ -116,6 +127,25 @@ class Ring(NamedHandle):
     def finish(self) -> None:
         """End the stream: `put` raises `Closed`, and so does `get` once the ring is drained."""
         self._attached().core.finish()
+
+
+def _helper_of(segment: Segment) -> object:
+    if segment.info.kind != _core.OBJECTS:
+        return None
+    from .._records import objects
+
+    return objects
+
+
+def _fitted(lane_bytes: int, lanes: int) -> int:
+    """Return this default size of a lane if all lanes fit, and else a share of half the room."""
+    if lanes == 1 or not os.path.isdir(_segment.DIRECTORY):
+        return lane_bytes
+    volume = os.statvfs(_segment.DIRECTORY)
+    share = volume.f_bavail * volume.f_frsize // lanes
+    if not volume.f_blocks or share > lane_bytes + lane_bytes // 8:
+        return lane_bytes
+    return min(max(share // 2, _LEAST_SHARE), lane_bytes)
 
 
 def _spec_of(example: Any) -> Spec:

@@ -1,0 +1,217 @@
+#include "plain.h"
+
+PyObject *members[MEMBERS];
+
+/* Whether anything was unpickled since the last parcel_settle(). */
+static bool unsettled;
+
+bool intern_members(void)
+{
+    static const char *const NAMES[MEMBERS] = {"dumps",   "loads",       "withdraw", "interrupted",
+                                               "fetched", "tensor_type", "to_array", "to_tensor"};
+    for (int i = 0; i < MEMBERS; i++)
+        if (!(members[i] = PyUnicode_InternFromString(NAMES[i])))
+            return false;
+    return true;
+}
+
+static uint64_t size_of(PyObject *piece)
+{
+    if (PyBytes_CheckExact(piece))
+        return (uint64_t)Py_SIZE(piece);
+    return (uint64_t)PyArray_NBYTES((PyArrayObject *)piece);
+}
+
+static char *data_of(PyObject *piece)
+{
+    return PyBytes_CheckExact(piece) ? PyBytes_AsString(piece)
+                                     : PyArray_BYTES((PyArrayObject *)piece);
+}
+
+/* Puts the table in front of a list of pieces. A size's low bit marks bytes, and not an array. */
+static int add_table(struct parcel *parcel)
+{
+    Py_ssize_t count = PyList_Size(parcel->pieces);
+    PyObject *table = PyBytes_FromStringAndSize(NULL, 1 + 8 * (count + 1));
+    if (!table)
+        return -1;
+    char *at = PyBytes_AsString(table);
+    *at++ = (char)PARCEL_TABLE;
+    memcpy(at, &(uint64_t){(uint64_t)count}, 8);
+    parcel->size = size_of(table);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *piece = PyList_GetItem(parcel->pieces, i);
+        memcpy(at += 8, &(uint64_t){size_of(piece) << 1 | PyBytes_CheckExact(piece)}, 8);
+        parcel->size += size_of(piece);
+    }
+    int failed = PyList_Insert(parcel->pieces, 0, table);
+    Py_DECREF(table);
+    return failed;
+}
+
+static int measure(struct parcel *parcel)
+{
+    if (!PyBytes_CheckExact(parcel->pieces))
+        return add_table(parcel);
+    parcel->size = size_of(parcel->pieces);
+    return 0;
+}
+
+int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel *parcel)
+{
+    *parcel = (struct parcel){.pieces = plain_pack(helper, object)};
+    if (parcel->pieces ? measure(parcel) : PyErr_Occurred() != NULL)
+        return -1;
+    if (parcel->pieces && parcel->size <= room)
+        return 0;
+    Py_CLEAR(parcel->pieces);
+    PyObject *limit = PyLong_FromUnsignedLongLong(room);
+    if (limit && (parcel->references = PyList_New(0)))
+        parcel->pieces = PyObject_CallMethodObjArgs(helper, members[DUMPS], object, limit,
+                                                    parcel->references, NULL);
+    Py_XDECREF(limit);
+    return parcel->pieces ? measure(parcel) : -1;
+}
+
+void parcel_write(const struct parcel *parcel, struct sr_extent extent, bool may_yield)
+{
+    if (PyBytes_CheckExact(parcel->pieces))
+        sr_extent_write(&extent, PyBytes_AsString(parcel->pieces), parcel->size);
+    else
+        for (Py_ssize_t i = 0; i < PyList_Size(parcel->pieces); i++) {
+            PyObject *piece = PyList_GetItem(parcel->pieces, i);
+            const char *data = data_of(piece);
+            uint64_t size = sr_min(size_of(piece), extent.size);
+            COPYING(may_yield ? size : 0, sr_extent_write(&extent, data, size));
+        }
+}
+
+/* Calls a member while an exception is set. If it raises, its exception takes over. */
+static PyObject *call_aside(PyObject *helper, enum member member, PyObject *argument)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    PyObject *result =
+        PyObject_CallMethodObjArgs(helper, members[member], argument ? argument : error, NULL);
+    if (result) {
+        PyErr_Restore(type, error, traceback);
+    } else {
+        Py_XDECREF(type);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
+    }
+    return result;
+}
+
+void parcel_free(PyObject *helper, struct parcel *parcel, bool sent)
+{
+    if (!sent && parcel->references && PyList_Size(parcel->references))
+        Py_XDECREF(call_aside(helper, WITHDRAW, parcel->references));
+    Py_CLEAR(parcel->pieces);
+    Py_CLEAR(parcel->references);
+}
+
+static PyObject *read_piece(struct sr_extent *extent, uint64_t size, bool as_bytes, bool may_yield)
+{
+    npy_intp length = (npy_intp)size;
+    PyObject *piece = as_bytes ? PyBytes_FromStringAndSize(NULL, length)
+                               : PyArray_SimpleNew(1, &length, NPY_UINT8);
+    if (piece) {
+        char *into = data_of(piece);
+        COPYING(may_yield ? size : 0, sr_extent_read(extent, into, size));
+    }
+    return piece;
+}
+
+/* A table that is rubbish gives an empty list, which cannot be unpacked. */
+static PyObject *read_pieces(struct sr_extent extent, bool may_yield)
+{
+    uint64_t count, entry;
+    sr_extent_skip(&extent, 1);
+    sr_extent_read(&extent, &count, 8);
+    if (count > extent.size / 8)
+        return PyList_New(0);
+    struct sr_extent table = extent;
+    for (uint64_t i = 0; i < count; i++)
+        sr_extent_read(&extent, &entry, 8);
+    PyObject *pieces = PyList_New(0);
+    for (uint64_t i = 0; pieces && i < count; i++) {
+        sr_extent_read(&table, &entry, 8);
+        if (entry >> 1 > extent.size) {
+            Py_DECREF(pieces);
+            return PyList_New(0);
+        }
+        PyObject *piece = read_piece(&extent, entry >> 1, entry & 1, may_yield);
+        if (!piece || PyList_Append(pieces, piece))
+            Py_CLEAR(pieces);
+        Py_XDECREF(piece);
+    }
+    return pieces;
+}
+
+PyObject *parcel_read(struct sr_extent extent, bool may_yield)
+{
+    if (extent.size < 9 || (uint8_t)*extent.start != PARCEL_TABLE)
+        return read_piece(&extent, extent.size, true, may_yield);
+    /* A new list can start a collection, whose finalizers are Python code. */
+    bool paused = !may_yield && PyGC_Disable();
+    PyObject *pieces = read_pieces(extent, may_yield);
+    if (paused)
+        PyGC_Enable();
+    return pieces;
+}
+
+PyObject *parcel_unpack(PyObject *helper, PyObject *pieces)
+{
+    bool alone = PyBytes_CheckExact(pieces);
+    PyObject *head = alone ? pieces : PyList_Size(pieces) ? PyList_GetItem(pieces, 0) : Py_None;
+    if (!PyBytes_CheckExact(head))
+        return raise_status(sr_fail_segment(EBADMSG, "a message is damaged: it holds no object"),
+                            ERROR_EMPTY);
+    PyObject *object = plain_unpack(helper, head, alone ? NULL : pieces);
+    if (object || PyErr_Occurred())
+        return object;
+    object = PyObject_CallMethodObjArgs(helper, members[LOADS], pieces, NULL);
+    unsettled = true;
+    return object;
+}
+
+bool parcel_interrupted(PyObject *helper)
+{
+    PyObject *verdict = call_aside(helper, INTERRUPTED, NULL);
+    bool interrupted = verdict != Py_False;
+    Py_XDECREF(verdict);
+    return interrupted;
+}
+
+void parcel_settle(PyObject *helper)
+{
+    if (!unsettled)
+        return;
+    unsettled = false;
+    PyObject *fetched = PyDict_GetItem(PyModule_GetDict(helper), members[FETCHED]);
+    if (fetched)
+        PyDict_Clear(fetched);
+}
+
+PyObject *parcel_list(PyObject *values)
+{
+    if (PyUnicode_Check(values) || PyBytes_Check(values) || PyByteArray_Check(values) ||
+        PyMemoryView_Check(values) || PyDict_Check(values))
+        return PyErr_Format(errors[ERROR_SPEC],
+                            "put_many takes a list of messages, not one message");
+    return PySequence_Tuple(values);
+}
+
+void note_progress(Py_ssize_t sent)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethod(error, "add_note", "N",
+                                   PyUnicode_FromFormat("the first %zd went in", sent)));
+    PyErr_Restore(type, error, traceback);
+}
