@@ -35,7 +35,13 @@ def close(segment: Segment, failed: bool) -> None:
     if segment in _created:
         if failed:
             _hang_up(segment, failed)
-        _closed[:] = filter(_awaits_consumer, [*_closed, segment])
+        _closed[:] = filter(_awaits_consumer, [*_closed, segment] if _children() else [])
+
+
+def _children() -> set[int | None]:
+    from multiprocessing import active_children
+
+    return {child.pid for child in active_children()}
 
 
 def _producers(segment: Segment) -> set[int]:
@@ -59,9 +65,7 @@ def _at_exit() -> None:
     After an orderly end, one of them or a stranger may yet become the consumer. That is taken as
     ruled out only if the ring has no chosen name and every child is one of its producers.
     """
-    from multiprocessing import active_children
-
-    failed, children = _exit.is_failing(), {child.pid for child in active_children()}
+    failed, children = _exit.is_failing(), _children()
     for segment, is_named in list(_created.items()) if children else ():
         if failed or (not is_named and children <= _producers(segment)):
             _hang_up(segment, failed)
