@@ -1,0 +1,41 @@
+"""With `restart=True`, the owner's copy of the last results, as a worker may die in mid-row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ._spaces import Layout, Rows
+from ._task import Task
+from ._worker import RESET, Inheritance
+
+
+class Checkpoint:
+    def __init__(self, layout: Layout, rows: Rows) -> None:
+        self._layout, self._rows = layout, rows
+        self._leaves = [None if array is None else array.copy() for array in rows.leaves]
+        self._pickled: dict[int, list[Any]] = {}
+        self._ended = np.zeros(layout.count, bool)
+
+    def keep(self, task: Task, worker: int) -> None:
+        if task.code < RESET:
+            return
+        rows = self._rows
+        ids: Any = [index for index in task.shares[worker] if index not in task.failures]
+        self._pickled |= {index: task.pickled[index] for index in ids if index in task.pickled}
+        if ids and ids[-1] - ids[0] + 1 == len(ids):
+            ids = slice(ids[0], ids[-1] + 1)  # one copy, and not two
+        for kept, array in zip(self._leaves, rows.leaves, strict=True):
+            if kept is not None and array is not None:
+                kept[ids] = array[ids]
+        self._ended[ids] = rows.terminated[ids] | rows.truncated[ids]
+
+    def bequeath(self, ids: Iterable[int]) -> Inheritance:
+        observations = {}
+        for index in ids:
+            pickled = iter(self._pickled.get(index, ()))
+            leaves = [
+                next(pickled, None) if kept is None else kept[index].copy() for kept in self._leaves
+            ]
+            observations[index] = self._layout.observation.join(leaves)
+        return Inheritance(self._layout, observations, {i for i in observations if self._ended[i]})

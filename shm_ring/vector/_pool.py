@@ -1,0 +1,143 @@
+"""What both faces share: batches of arguments become tasks, and rows become batches."""
+
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from . import _pickling, _worker
+from ._checkpoint import Checkpoint
+from ._engine import Engine
+from ._failures import blame
+from ._memory import Array
+from ._spaces import Layout, Rows, are_columns, is_array, pack_column, read_space
+from ._task import Command, Task
+
+_ByWorker = dict[int, list[int]]
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilBHILefdFD"))
+
+
+class Pool:
+    """Waits until the environments are built. `bind` must come before a reset or a step."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.worker_of = [number for number, run in enumerate(engine.runs) for _ in run]
+        self.count = len(self.worker_of)
+        self._runs = dict(enumerate(engine.runs))
+        self._slices = [(n, slice(run[0], run[-1] + 1)) for n, run in self._runs.items()]
+        found = self.run(engine.for_all(_worker.DESCRIBE))
+        engine.hide()
+        pickles = {data for description in found.values() for data in description[:2]}
+        spaces = {data: pickle.loads(data) for data in pickles}
+        self.observation_spaces = [spaces[found[index][0]] for index in range(self.count)]
+        self.action_spaces = [spaces[found[index][1]] for index in range(self.count)]
+        self.metadata, self.render_mode = found[0][2:]
+
+    def bind(
+        self,
+        observation_space: Space[Any],
+        reward: type,
+        is_fixed: Callable[[Space[Any]], bool] = is_array,
+    ) -> None:
+        self.tree, self._leaf_spaces = read_space(observation_space)
+        self._action_tree, action_leaves = read_space(self.action_spaces[0])
+        self._takes_columns = all(map(is_array, action_leaves))
+        fields = [
+            (leaf.shape or (), np.dtype(leaf.dtype)) if is_fixed(leaf) else None
+            for leaf in self._leaf_spaces
+        ]
+        is_one_array = self._takes_columns and type(self._action_tree.nesting) is int
+        shape = action_leaves[0].shape if is_one_array else None
+        self._batch_shape = None if shape is None else (self.count, *shape)
+        layout = Layout(self.count, self.tree, fields, np.dtype(reward), self._action_tree, shape)
+        engine = self.engine
+        self.rows = Rows(engine.file, layout)
+        self.only_leaf = self.rows.leaves[0] if type(self.tree.nesting) is int else None
+        self.run(engine.for_all(_worker.BIND, layout))
+        if engine.restart:
+            engine.checkpoint = Checkpoint(layout, self.rows)
+
+    def run(self, command: Command) -> dict[int, Any]:
+        """Return what each environment returned, or raise the first failure."""
+        task = Task(command)
+        if task.bodies:
+            self.engine.post(task)
+            self.engine.wait(task)
+        task.raise_first()
+        return task.values
+
+    def _share_out(self, ids: Sequence[int] | None) -> tuple[_ByWorker, _ByWorker]:
+        """Return each worker's environments among `ids`, and their places in `ids`."""
+        if ids is None:
+            return self._runs, self._runs
+        places: _ByWorker = {}
+        for place in sorted(range(len(ids)), key=ids.__getitem__):
+            places.setdefault(self.worker_of[ids[place]], []).append(place)
+        return {number: [ids[place] for place in own] for number, own in places.items()}, places
+
+    def command(self, code: int, arguments: list[Any], ids: list[int] | None = None) -> Command:
+        shares, places = self._share_out(ids)
+        bodies = {n: _dumps(shares[n], [arguments[p] for p in own]) for n, own in places.items()}
+        return code, shares, bodies
+
+    def step_command(
+        self, actions: Any, iterate: Callable[[Any], Iterable[Any]], ids: list[int] | None = None
+    ) -> Command:
+        """`iterate` gives each environment's action, where the batch is not plain arrays."""
+        if (
+            ids is None
+            and type(actions) is np.ndarray
+            and actions.shape == self._batch_shape
+            and actions.dtype in _PLAIN_DTYPES
+        ):
+            bodies = {}
+            for number, run in self._slices:
+                bodies[number] = actions[run].tobytes()
+            return _worker.STEP_ARRAY + actions.dtype.num, self._runs, bodies
+        count = self.count if ids is None else len(ids)
+        try:
+            leaves = self._action_tree.split(actions) if self._takes_columns else []
+        except (LookupError, TypeError):  # `iterate` knows what to make of it
+            leaves = []
+        if are_columns(leaves, count):
+            shares, places = self._share_out(ids)
+            bodies = {
+                number: pickle.dumps((shares[number], [pack_column(leaf[own]) for leaf in leaves]))
+                for number, own in places.items()
+            }
+            return _worker.STEP_COLUMNS, shares, bodies
+        each = list(iterate(actions))
+        if len(each) != count:
+            raise ValueError(f"expected {count} actions, one for each environment, got {len(each)}")
+        return self.command(_worker.STEP, each, ids)
+
+    def observations(
+        self, pickled: dict[int, list[Any]], ids: Sequence[int], read: Callable[[Array], Any]
+    ) -> Any:
+        """Batch the observations of `ids`. `read` takes their rows from a shared array."""
+        leaves, place = [], 0
+        for array, space in zip(self.rows.leaves, self._leaf_spaces, strict=True):
+            if array is None:
+                items = [pickled[index][place] for index in ids]
+                empty: Any = create_empty_array(space, len(ids))
+                leaves.append(concatenate(space, items, empty))
+                place += 1
+            else:
+                leaves.append(read(array))
+        return self.tree.join(leaves)
+
+
+def _dumps(ids: list[int], arguments: list[Any]) -> bytes:
+    try:
+        return _pickling.dumps((ids, arguments))
+    except Exception:
+        for index, argument in zip(ids, arguments, strict=True):
+            try:
+                _pickling.dumps(argument)
+            except Exception as error:
+                raise blame(error, index, " What it is sent must pickle.") from None
+        raise

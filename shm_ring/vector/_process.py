@@ -1,0 +1,107 @@
+"""One worker process, as its owner holds it."""
+
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+from gymnasium.vector.utils import clear_mpi_env_vars
+
+from .._transport.ring import Ring
+from . import _worker
+from ._failures import name_envs
+from ._memory import IDLE, RING_BYTES, Sender
+
+_lifelines: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _drop_lifelines() -> None:
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+def uninterrupted(call: Callable[[], None]) -> None:
+    """Put off Ctrl-C, which a fork hook would swallow, and which can leave `logging` locked."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return call()
+    caught = []
+    try:
+        signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+        call()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+class WorkerProcess:
+    """It lives no longer than this object's lifeline stays open."""
+
+    def __init__(self, context: Any, daemon: bool, plan: _worker.Plan) -> None:
+        self.plan = plan
+        self.pack = Sender(plan.file, plan.number, replies=False).pack
+        self.ring = Ring(bytes, capacity=RING_BYTES)
+        try:
+            self.commands = self.ring.producer().__enter__()
+            # With the far end kept here too, closing also ends what a dead worker had started.
+            self._far_end, self._lifeline = Pipe(duplex=False)
+            _lifelines.add(self._lifeline)
+            plan.file.running(plan.number)[0] = IDLE
+            self.process = context.Process(
+                target=_worker.main,
+                args=(plan, self.ring.consumer(expect=1), self._far_end),
+                name=f"shm_ring vector worker {plan.number}",
+                daemon=daemon,
+            )
+            with clear_mpi_env_vars():
+                if context.get_start_method() == "fork":
+                    uninterrupted(self.process.start)
+                else:
+                    self.process.start()
+        except BaseException:
+            self.ring.close()
+            if lifeline := getattr(self, "_lifeline", None):
+                lifeline.close()
+            raise
+
+    def is_dead(self) -> bool:
+        # Either alone can miss it: an environment's child may hold the sentinel open, and Ctrl-C
+        # inside multiprocessing can lose the exit code.
+        return self.process.exitcode is not None or bool(wait([self.process.sentinel], 0))
+
+    def running(self) -> int | None:
+        """Return the environment that it is in, or was in when it died."""
+        index = self.plan.file.running(self.plan.number)[0]
+        return None if index == IDLE else index
+
+    def obituary(self) -> str:
+        self.process.join(0.2)
+        code, index = self.process.exitcode, self.running()
+        if code is None:
+            how = "ended"
+        elif code >= 0:
+            how = f"exited with status {code}"
+        else:
+            name = {known.value: known.name for known in signal.Signals}.get(-code, "a signal")
+            how = f"was killed by {name} (signal {-code}, {signal.strsignal(-code)})"
+        where = "" if index is None else f" in environment {index}"
+        return f"the worker of {name_envs(self.plan.makers)} {how}{where} (pid {self.process.pid})"
+
+    def kill(self) -> None:
+        """End it, and whatever its environments started. This may be called again."""
+        self.ring.close()
+        self._lifeline.close()
+        self._far_end.close()
+        if not self.is_dead():
+            self.process.kill()
+        self.commands.close()
+
+    def reap(self) -> None:
+        self.process.join(5)

@@ -1,0 +1,169 @@
+"""How each library resets and steps one environment. This runs in a worker, and imports no torch.
+
+`reset` and `step` write the environment's row, and return what else its owner must be told.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy import ndarray
+
+from ._memory import Array
+from ._spaces import Layout, Rows
+
+
+class Rules:
+    same_step = True  # whether the step that ends an episode also starts the next
+
+    def __init__(self) -> None:
+        self.envs: dict[int, Any] = {}
+        self.observations: dict[int, Any] = {}  # the latest, as the environments returned them
+        self.ended: set[int] = set()  # those whose episode is over, and which wait for a reset
+        self.lost: set[int] = set()  # those that replace a dead worker's, and have not said so
+        self.pickled: dict[int, list[Any]] = {}  # for the next reply: leaves with no fixed shape
+        self.has_stepped = False
+
+    def build(self, make: Callable[[], Any]) -> Any:
+        return make()
+
+    def bind(self, layout: Layout, rows: Rows) -> None:
+        self._tree, self._leaves = layout.observation, rows.leaves
+        self._rewards = rows.rewards
+        self._terminated, self._truncated = rows.terminated, rows.truncated
+        # An observation that is one array, of the right shape and dtype, needs only a copy.
+        self._array: Any = rows.leaves[0] if type(self._tree.nesting) is int else None
+        self._shape = None if self._array is None else self._array.shape[1:]
+        self._dtype = None if self._array is None else self._array.dtype
+
+    def inherit(self, observations: dict[int, Any], ended: set[int]) -> None:
+        self.observations, self.lost = observations, set(observations)
+        self.ended = set() if self.same_step else ended
+
+    def reset(self, index: int, arguments: dict[str, Any] | None) -> Any:
+        raise NotImplementedError
+
+    def step(self, index: int, action: Any) -> Any:
+        raise NotImplementedError
+
+    def _write_leaf(self, array: Array, index: int, leaf: Any, path: tuple[Any, ...]) -> None:
+        raise NotImplementedError
+
+    def _observe(self, index: int, observation: Any) -> None:
+        self.observations[index] = observation
+        if (
+            type(observation) is ndarray
+            and observation.dtype == self._dtype
+            and observation.shape == self._shape
+        ):
+            self._array[index] = observation
+            return
+        leaves, tree = self._leaves, self._tree
+        for array, leaf, path in zip(leaves, tree.split(observation), tree.paths, strict=True):
+            if array is None:
+                self.pickled.setdefault(index, []).append(leaf)
+            else:
+                self._write_leaf(array, index, leaf, path)
+
+    def _start(self, index: int, arguments: dict[str, Any]) -> Any:
+        """Reset, and return the info."""
+        observation, info = self.envs[index].reset(**arguments)
+        self._rewards[index] = self._terminated[index] = self._truncated[index] = False
+        self.ended.discard(index)
+        self._observe(index, observation)
+        if index in self.lost:
+            self.lost.remove(index)
+            return {**info, "restarted": True}
+        return info
+
+    def _advance(self, index: int, action: Any) -> tuple[Any, Any, Any, Any]:
+        """Step, and write the reward and the flags. Return all but the reward."""
+        if index in self.lost:
+            self.lost.remove(index)
+            result = self.observations[index], 0.0, False, True, {"restarted": True}
+        else:
+            result = self.envs[index].step(action)
+            self.has_stepped = True
+        observation, self._rewards[index], terminated, truncated, info = result
+        self._terminated[index], self._truncated[index] = terminated, truncated
+        return observation, terminated, truncated, info
+
+
+class GymnasiumRules(Rules):
+    """`SyncVectorEnv`'s. A report is the infos to add for the environment, or None."""
+
+    def __init__(self, mode: gymnasium.vector.AutoresetMode) -> None:
+        super().__init__()
+        self.same_step = mode is gymnasium.vector.AutoresetMode.SAME_STEP
+        self._disabled = mode is gymnasium.vector.AutoresetMode.DISABLED
+
+    def _write_leaf(self, array: Array, index: int, leaf: Any, path: tuple[Any, ...]) -> None:
+        if type(leaf) is not ndarray:
+            leaf = np.asarray(leaf)
+        if leaf.shape != array.shape[1:]:
+            name = "observation" + "".join(f"[{key!r}]" for key in path)
+            raise ValueError(f"{name}: expected shape {array.shape[1:]}, got {leaf.shape}")
+        if leaf.dtype == array.dtype:
+            array[index] = leaf
+        else:
+            np.copyto(array[index : index + 1], leaf[None], casting="same_kind")
+
+    def reset(self, index: int, arguments: dict[str, Any] | None) -> Any:
+        if arguments is None:  # it is outside the mask, and the caller may have written on its row
+            if index not in self.observations:
+                raise ValueError("reset_mask leaves out an environment that was never reset")
+            return self._observe(index, self.observations[index])
+        info = self._start(index, arguments)
+        return (info,) if len(info) else None
+
+    def step(self, index: int, action: Any) -> Any:
+        if index in self.ended:
+            if self._disabled:
+                raise AssertionError("its episode is over, and autoreset is disabled: reset it")
+            return self.reset(index, {})
+        was_lost = index in self.lost
+        observation, terminated, truncated, info = self._advance(index, action)
+        if terminated or truncated:
+            if self.same_step:
+                final = {"final_obs": observation, "final_info": {} if was_lost else _frozen(info)}
+                observation, first = self.envs[index].reset()
+                self._observe(index, observation)
+                return (final, first, info) if was_lost else (final, first)
+            self.ended.add(index)
+        self._observe(index, observation)
+        return (info,) if len(info) else None
+
+
+def _frozen(info: Any) -> Any:
+    """Copy as much of an info as batching it does, before a reset can change it."""
+    if isinstance(info, dict):
+        return {key: _frozen(value) for key, value in info.items()}
+    return info.copy() if isinstance(info, ndarray) else info
+
+
+class BaselinesRules(Rules):
+    """`DummyVecEnv`'s. A report is the step's info and the reset's, each of which may be None."""
+
+    def build(self, make: Callable[[], Any]) -> Any:
+        if isinstance(env := make(), gymnasium.Env):
+            return env
+        from stable_baselines3.common.vec_env.patch_gym import _patch_env
+
+        return _patch_env(env)
+
+    def _write_leaf(self, array: Array, index: int, leaf: Any, path: tuple[Any, ...]) -> None:
+        array[index] = leaf
+
+    def reset(self, index: int, arguments: dict[str, Any] | None) -> Any:
+        return None, self._start(index, arguments or {})
+
+    def step(self, index: int, action: Any) -> Any:
+        observation, terminated, truncated, info = self._advance(index, action)
+        info["TimeLimit.truncated"] = truncated and not terminated
+        first = None
+        if terminated or truncated:
+            info["terminal_observation"] = observation
+            observation, first = self.envs[index].reset()
+        self._observe(index, observation)
+        return info, first

@@ -1,0 +1,110 @@
+"""Ctrl-C at every point of every call: no stale step, no lost step, and nothing left behind."""
+
+import contextlib
+import itertools
+import os
+import signal
+from contextlib import closing
+
+import numpy as np
+import pytest
+from gymnasium.error import AlreadyPendingCallError
+from vector_envs import Scripted, is_running, scripted
+
+from shm_ring.vector import VectorEnv
+
+from support import PATIENCE, signal_at_each_point, wait_until
+
+# Python reports and drops an interrupt that lands in a finalizer.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+class Verbose(Scripted):
+    """Its replies are too large for a ring."""
+
+    def step(self, action):
+        return *super().step(action)[:4], {"echo": bytes([action]) * 20_000}
+
+
+@pytest.fixture(params=[(Scripted, False), (Verbose, True)], ids=["small", "large"])
+def envs(request):
+    kind, restart = request.param
+    with closing(VectorEnv([kind] * 3, workers=2, restart=restart)) as envs:
+        envs.reset()
+        yield envs
+
+
+def interrupted(call, stride=1):
+    """With a stride, only every so many points are tried, as `call` is slow to prepare."""
+    runs = 0
+
+    def attempt():
+        while runs % stride:
+            os.getpid()
+        return call()
+
+    for interrupt in signal_at_each_point(attempt if stride > 1 else call):
+        if runs % stride == 0:
+            yield interrupt
+        runs += 1
+    assert runs > 10
+
+
+@pytest.mark.parametrize("name", ["step", "reset", "call", "set_attr"])
+def test_the_next_step_is_its_own(envs, name):
+    arguments = {"step": [np.ones(3, int)], "call": ["number"], "set_attr": ["x", 1]}.get(name, [])
+    actions = itertools.cycle(range(2, 99))
+    for _ in interrupted(lambda: getattr(envs, name)(*arguments)):
+        obs, *_, info = envs.step([action := next(actions)] * 3)
+        assert obs[:, 2].tolist() == [action] * 3
+        assert all(echo[0] == action for echo in info.get("echo", ()))
+        assert len(set(obs[:, 1])) == 1, "a call reaches all environments, or none"
+
+
+def test_step_wait_can_be_called_again(envs):
+    envs.step_async([1] * 3)
+    for steps, _ in enumerate(interrupted(envs.step_wait), 1):
+        assert envs.step_wait(PATIENCE)[0][:, 1].tolist() == [steps] * 3
+        envs.step_async([1] * 3)
+
+
+def test_recv_takes_nothing(envs):
+    envs.send([1] * 3)
+    for steps, _ in enumerate(interrupted(lambda: envs.recv(2)), 1):
+        assert envs.recv(3, timeout=PATIENCE)[0][:, 1].tolist() == [steps] * 3
+        envs.send([1] * 3)
+
+
+def test_send_steps_once_or_not_at_all(envs):
+    for steps, _ in enumerate(interrupted(lambda: envs.send([1, 1], [2, 0])), 1):
+        with contextlib.suppress(AlreadyPendingCallError):
+            envs.send([1, 1], [2, 0])
+        assert envs.recv(2, timeout=PATIENCE)[0][:, 1].tolist() == [steps] * 2
+
+
+def test_a_restart_can_be_interrupted():
+    with closing(VectorEnv(scripted(1), restart=True)) as envs:
+
+        def kill():
+            envs.reset()
+            envs.step([1])
+            os.kill(pid := envs.pids[0], signal.SIGKILL)
+            wait_until(lambda: not is_running(pid))
+            envs.step_async([2])
+            envs._engine._next_check = 0
+
+        kill()
+        for interrupt in interrupted(lambda: envs.step_wait(PATIENCE), stride=13):
+            if interrupt:
+                obs, _, _, truncated, _ = envs.step_wait(PATIENCE)
+                assert obs.tolist() == [[0, 1, 1]] and truncated[0]
+            kill()
+
+
+def test_close_can_be_called_again():
+    current = [VectorEnv(scripted(1))]
+    for _ in interrupted(lambda: current[0].close(terminate=True), stride=3):
+        current[0].close(terminate=True)
+        assert current[0].closed
+        wait_until(lambda: not is_running(current[0].pids[0]))
+        current[0] = VectorEnv(scripted(1))
