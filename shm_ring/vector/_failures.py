@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import traceback
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from .._errors import RemoteError
 from ._pickling import dumps_to_owner
@@ -54,9 +54,9 @@ class Failure(NamedTuple):
 
     def _rebuild(self) -> BaseException:
         kind = _try_loads(self.kind)
-        error: BaseException = _try_loads(self.whole)
-        if self._reads_the_same(error, kind):
-            return error
+        whole: BaseException = _try_loads(self.whole)
+        if self._reads_the_same(whole, kind):
+            return whole
         try:  # without its constructor, which may not take its own `args`
             if self.group:
                 members = [member._rebuild() for member in self.group[1]]
@@ -67,7 +67,7 @@ class Failure(NamedTuple):
         except (TypeError, AttributeError):
             return RemoteError(self.message)
         vars(error).update({name: _try_loads(data) for name, data in self.attributes.items()})
-        return error
+        return cast(BaseException, error)
 
     def _reads_the_same(self, error: BaseException, kind: Any) -> bool:
         with contextlib.suppress(Exception):
