@@ -60,7 +60,7 @@ static HOT PyObject *copy_bytes(const struct sr_message *message)
 /* An object that cannot be unpickled is `spoilt`: it raises once, and blocks none behind it. */
 static PyObject *unpickle(PyObject *helper, const struct sr_message *message, bool *spoilt)
 {
-    PyObject *pieces = parcel_read(sr_extent_whole(message->data, message->size), true);
+    PyObject *pieces = parcel_read(sr_region_whole(message->data, message->size), true);
     PyObject *object = pieces ? parcel_unpack(helper, pieces) : NULL;
     *spoilt = pieces && !object && !parcel_interrupted(helper);
     Py_XDECREF(pieces);

@@ -73,16 +73,16 @@ int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel
     return parcel->pieces ? measure(parcel) : -1;
 }
 
-void parcel_write(const struct parcel *parcel, struct sr_extent extent, bool may_yield)
+void parcel_write(const struct parcel *parcel, struct sr_region region, bool may_yield)
 {
     if (PyBytes_CheckExact(parcel->pieces))
-        sr_extent_write(&extent, PyBytes_AsString(parcel->pieces), parcel->size);
+        sr_region_write(&region, PyBytes_AsString(parcel->pieces), parcel->size);
     else
         for (Py_ssize_t i = 0; i < PyList_Size(parcel->pieces); i++) {
             PyObject *piece = PyList_GetItem(parcel->pieces, i);
             const char *data = data_of(piece);
-            uint64_t size = sr_min(size_of(piece), extent.size);
-            COPYING(may_yield ? size : 0, sr_extent_write(&extent, data, size));
+            uint64_t size = sr_min(size_of(piece), region.size);
+            COPYING(may_yield ? size : 0, sr_region_write(&region, data, size));
         }
 }
 
@@ -114,37 +114,37 @@ void parcel_free(PyObject *helper, struct parcel *parcel, bool sent)
     Py_CLEAR(parcel->references);
 }
 
-static PyObject *read_piece(struct sr_extent *extent, uint64_t size, bool as_bytes, bool may_yield)
+static PyObject *read_piece(struct sr_region *region, uint64_t size, bool as_bytes, bool may_yield)
 {
     npy_intp length = (npy_intp)size;
     PyObject *piece = as_bytes ? PyBytes_FromStringAndSize(NULL, length)
                                : PyArray_SimpleNew(1, &length, NPY_UINT8);
     if (piece) {
         char *into = data_of(piece);
-        COPYING(may_yield ? size : 0, sr_extent_read(extent, into, size));
+        COPYING(may_yield ? size : 0, sr_region_read(region, into, size));
     }
     return piece;
 }
 
 /* A table that is rubbish gives an empty list, which cannot be unpacked. */
-static PyObject *read_pieces(struct sr_extent extent, bool may_yield)
+static PyObject *read_pieces(struct sr_region region, bool may_yield)
 {
     uint64_t count, entry;
-    sr_extent_skip(&extent, 1);
-    sr_extent_read(&extent, &count, 8);
-    if (count > extent.size / 8)
+    sr_region_skip(&region, 1);
+    sr_region_read(&region, &count, 8);
+    if (count > region.size / 8)
         return PyList_New(0);
-    struct sr_extent table = extent;
+    struct sr_region table = region;
     for (uint64_t i = 0; i < count; i++)
-        sr_extent_read(&extent, &entry, 8);
+        sr_region_read(&region, &entry, 8);
     PyObject *pieces = PyList_New(0);
     for (uint64_t i = 0; pieces && i < count; i++) {
-        sr_extent_read(&table, &entry, 8);
-        if (entry >> 1 > extent.size) {
+        sr_region_read(&table, &entry, 8);
+        if (entry >> 1 > region.size) {
             Py_DECREF(pieces);
             return PyList_New(0);
         }
-        PyObject *piece = read_piece(&extent, entry >> 1, entry & 1, may_yield);
+        PyObject *piece = read_piece(&region, entry >> 1, entry & 1, may_yield);
         if (!piece || PyList_Append(pieces, piece))
             Py_CLEAR(pieces);
         Py_XDECREF(piece);
@@ -152,13 +152,13 @@ static PyObject *read_pieces(struct sr_extent extent, bool may_yield)
     return pieces;
 }
 
-PyObject *parcel_read(struct sr_extent extent, bool may_yield)
+PyObject *parcel_read(struct sr_region region, bool may_yield)
 {
-    if (extent.size < 9 || (uint8_t)*extent.start != PARCEL_TABLE)
-        return read_piece(&extent, extent.size, true, may_yield);
+    if (region.size < 9 || (uint8_t)*region.start != PARCEL_TABLE)
+        return read_piece(&region, region.size, true, may_yield);
     /* A new list can start a collection, whose finalizers are Python code. */
     bool paused = !may_yield && PyGC_Disable();
-    PyObject *pieces = read_pieces(extent, may_yield);
+    PyObject *pieces = read_pieces(region, may_yield);
     if (paused)
         PyGC_Enable();
     return pieces;

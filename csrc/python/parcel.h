@@ -1,8 +1,8 @@
 /* How any Python object travels, in a Ring(object) and in a Queue.
  *
  *     sender                             receiver
- *     parcel_pack(helper, object, &p);   pieces = parcel_read(extent);
- *     parcel_write(&p, extent);          object = parcel_unpack(helper, pieces);
+ *     parcel_pack(helper, object, &p);   pieces = parcel_read(region);
+ *     parcel_write(&p, region);          object = parcel_unpack(helper, pieces);
  *     parcel_free(helper, &p, sent);     parcel_settle(helper);
  *
  * A parcel is a head, and then the memory of its large arrays, which is copied once on each side.
@@ -16,7 +16,7 @@
 #ifndef SR_PARCEL_H
 #define SR_PARCEL_H
 
-#include "../system/extent.h"
+#include "../system/region.h"
 #include "binding.h"
 
 enum { PARCEL_TABLE = 0xff }; /* no pickle begins with it */
@@ -29,11 +29,11 @@ struct parcel {
 
 /* Tries harder to stay within `room` bytes, but may not. Free the parcel whatever the result. */
 int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel *parcel);
-void parcel_write(const struct parcel *parcel, struct sr_extent extent, bool may_yield);
+void parcel_write(const struct parcel *parcel, struct sr_region region, bool may_yield);
 void parcel_free(PyObject *helper, struct parcel *parcel, bool sent);
 
-/* A private copy of the pieces. The extent may hold rubbish, or change meanwhile. */
-PyObject *parcel_read(struct sr_extent extent, bool may_yield);
+/* A private copy of the pieces. The region may hold rubbish, or change meanwhile. */
+PyObject *parcel_read(struct sr_region region, bool may_yield);
 PyObject *parcel_unpack(PyObject *helper, PyObject *pieces);
 
 /* After a failure to unpack: whether the exception is a signal handler's, and not the object's own.

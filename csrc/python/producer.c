@@ -102,7 +102,7 @@ static HOT int stage_message(Endpoint *self, const struct message *message)
 {
     char *payload = sr_producer_frame(core_of(self), message->size);
     if (self->pickler)
-        parcel_write(&message->parcel, sr_extent_whole(payload, message->size), true);
+        parcel_write(&message->parcel, sr_region_whole(payload, message->size), true);
     else
         COPYING(message->size, memcpy(payload, message->data, message->size));
     return stage(self, message->units);
