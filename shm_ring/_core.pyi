@@ -303,10 +303,10 @@ class Batcher(Endpoint):
         """Return the batch's method, its padded length or 0, and a list for each text field."""
 
     def _lengths(self, stage: int, /) -> _Array | None: ...
-    def _next(self) -> tuple[int, int, Any] | tuple[int, int, _Form, _Array | None] | None:
-        """Fail stage 0's open batch, and wait for another. Return its serial, rows and inputs.
+    def _next(self) -> tuple[int, int, Any, _Array | None] | None:
+        """Fail stage 0's open batch, and wait for another. Return its serial, rows and so on.
 
-        For Args or Ragged, the inputs' form and lengths stand in their place.
+        The rest are its inputs and lengths; but for Args or Ragged, `_gathered` for the inputs.
         None means that the stage has no buffers yet.
         """
 

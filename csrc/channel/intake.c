@@ -154,6 +154,8 @@ static void unwatch(struct sr_batcher *b, struct sr_caller *caller)
 
 static uint32_t scan_lane(struct sr_batcher *b, struct sr_caller *caller, int64_t active_since)
 {
+    if (!caller->open)
+        __builtin_prefetch(caller->lane); /* so that its cache miss and the bit's overlap */
     for (struct sr_requests found = notice(b, caller); found.first;)
         admit(b, sr_requests_pop(&found));
     bool active = caller->answered_at && caller->answered_at > active_since;

@@ -5,7 +5,8 @@
 
 void sr_waiter_begin(struct sr_waiter *w, struct sr_client *c, const struct sr_call *call)
 {
-    *w = (struct sr_waiter){c->endpoint, c, call, .death_seen_at = c->death_seen_at};
+    *w = (struct sr_waiter){c->endpoint, c, call, .reply = (char *)c,
+                            .death_seen_at = c->death_seen_at};
 }
 
 void sr_waiter_end(struct sr_waiter *w)
@@ -33,8 +34,10 @@ int sr_waiter_aim(struct sr_waiter *w)
     w->first_word = sent ? w->call->slot / 64 : 0;
     w->end_word = sent ? w->first_word + 1 : c->geometry->slot_words;
     w->mask = sent ? sr_bit(w->call->slot) : UINT64_MAX;
-    if (sent)
+    if (sent) {
         w->answered[w->first_word] = ~c->asked[w->first_word];
+        w->reply = c->lane + w->call->slot * c->geometry->slot_bytes + c->geometry->reply_head_at;
+    }
     return SHM_RING_OK;
 }
 
@@ -42,6 +45,7 @@ static bool has_news(struct sr_endpoint *endpoint)
 {
     const struct sr_waiter *w = (struct sr_waiter *)endpoint;
     const _Atomic uint64_t *answered = w->client->block->answered;
+    __builtin_prefetch(w->reply); /* so that its cache miss and the bit's overlap */
     for (uint32_t word = w->first_word; word < w->end_word; word++)
         if ((atomic_load_explicit(&answered[word], memory_order_acquire) ^ w->answered[word]) &
             w->mask)

@@ -20,6 +20,7 @@ struct sr_waiter {
     enum sr_call_state state; /* of the call, when it aimed */
     uint32_t first_word, end_word;
     uint64_t mask, answered[SR_SLOT_WORDS];
+    const char *reply; /* only to prefetch */
     int64_t began, death_seen_at;
 };
 

@@ -218,13 +218,11 @@ static PyObject *next(Batcher *self, PyObject *Py_UNUSED(ignored))
             return leave(self, NULL);
     unsigned long long serial = ++self->serial, rows = batch->members.rows;
     Codec *codec = codec_of(self, batch->method, SR_REQUEST);
-    if (!codec->record->arrays && !codec->record->texts && codec->positional < 0)
-        return leave(
-            self, Py_BuildValue("KKN", serial, rows,
-                                codec_head(codec, (npy_intp)rows, &stage->inputs[batch->method])));
-    PyObject *form = batch_form(b, batch);
-    return leave(self,
-                 Py_BuildValue("KKNN", serial, rows, form, form ? batch_lengths(b, batch) : NULL));
+    bool plain = !codec->record->arrays && !codec->record->texts && codec->positional < 0;
+    PyObject *inputs = plain ? codec_head(codec, (npy_intp)rows, &stage->inputs[batch->method])
+                             : batch_form(b, batch);
+    return leave(
+        self, Py_BuildValue("KKNN", serial, rows, inputs, inputs ? batch_lengths(b, batch) : NULL));
 }
 
 static bool is_open(Batcher *self, const struct sr_batch *batch, unsigned long long serial)
@@ -247,13 +245,16 @@ static int check_replies(const struct sr_batch *batch, const Codec *codec,
     return -1;
 }
 
-static PyObject *scatter_any(Batcher *self, PyObject *args, bool flat)
+static PyObject *scatter_any(Batcher *self, PyObject *const *args, Py_ssize_t count, bool flat)
 {
-    unsigned index;
-    PyObject *replies;
-    long long copy_time = 0;
-    unsigned long long serial = 0;
-    if (!PyArg_ParseTuple(args, "IO|LK", &index, &replies, &copy_time, &serial) || enter(self))
+    if (count < 2 || count > 4)
+        return PyErr_Format(PyExc_TypeError,
+                            "expected a stage, replies, and perhaps a time and a serial");
+    PyObject *replies = args[1];
+    unsigned long index = PyLong_AsUnsignedLong(args[0]);
+    long long copy_time = count > 2 ? PyLong_AsLongLong(args[2]) : 0;
+    unsigned long long serial = count > 3 ? PyLong_AsUnsignedLongLong(args[3]) : 0;
+    if (PyErr_Occurred() || enter(self))
         return NULL;
     struct sr_batcher *b = core_of(self);
     struct sr_batch *batch = &self->stages[index % STAGES].batch;
@@ -272,11 +273,14 @@ static PyObject *scatter_any(Batcher *self, PyObject *args, bool flat)
     return leave(self, Py_NewRef(Py_None));
 }
 
-static PyObject *scatter(Batcher *self, PyObject *args) { return scatter_any(self, args, false); }
-
-static PyObject *scatter_fields(Batcher *self, PyObject *args)
+static PyObject *scatter(Batcher *self, PyObject *const *args, Py_ssize_t count)
 {
-    return scatter_any(self, args, true);
+    return scatter_any(self, args, count, false);
+}
+
+static PyObject *scatter_fields(Batcher *self, PyObject *const *args, Py_ssize_t count)
+{
+    return scatter_any(self, args, count, true);
 }
 
 static PyObject *fail(Batcher *self, PyObject *args)
@@ -365,8 +369,8 @@ static PyMethodDef methods[] = {
     {"_gathered", METHOD(gathered), METH_O, NULL},
     {"_lengths", METHOD(lengths), METH_O, NULL},
     {"_next", METHOD(next), METH_NOARGS, NULL},
-    {"_scatter", METHOD(scatter), METH_VARARGS, NULL},
-    {"_scatter_fields", METHOD(scatter_fields), METH_VARARGS, NULL},
+    {"_scatter", METHOD(scatter), METH_FASTCALL, NULL},
+    {"_scatter_fields", METHOD(scatter_fields), METH_FASTCALL, NULL},
     {"_inherit", METHOD(inherit), METH_NOARGS, NULL},
     {"_fail", METHOD(fail), METH_VARARGS, NULL},
     {"_split", METHOD(split), METH_O, NULL},

@@ -142,7 +142,15 @@ PyObject *codec_allocate(Codec *codec, npy_intp rows, struct columns *columns)
 
 static PyObject *make_head(struct build *build, uint32_t field)
 {
-    return PySequence_GetSlice(build->columns->owners[field], 0, build->rows);
+    struct column_type type = build->codec->types[field];
+    PyObject *owner = build->columns->owners[field];
+    type.shape[0] = build->rows;
+    PyObject *view =
+        PyArray_NewFromDescr(&PyArray_Type, dtype_of(&type), type.dimensions + 1, type.shape, NULL,
+                             build->columns->data[field], NPY_ARRAY_WRITEABLE, NULL);
+    if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(owner)))
+        Py_CLEAR(view);
+    return view;
 }
 
 PyObject *codec_head(Codec *codec, npy_intp rows, const struct columns *columns)

@@ -11,7 +11,7 @@ struct versions {
     struct versions *next_spare;
 };
 
-static PyObject *variable_type;
+static PyObject *variable_type, *variable_name, *variable_default;
 static struct versions *spare;
 static unsigned long long last_serial;
 
@@ -20,12 +20,13 @@ bool versions_init(void)
     PyObject *module = PyImport_ImportModule("contextvars");
     variable_type = module ? PyObject_GetAttrString(module, "ContextVar") : NULL;
     Py_XDECREF(module);
-    return variable_type;
+    return variable_type && (variable_name = Py_BuildValue("(s)", "shm_ring version")) &&
+           (variable_default = Py_BuildValue("{sO}", "default", Py_None));
 }
 
 static struct versions *make(void)
 {
-    PyObject *variable = PyObject_CallFunction(variable_type, "s", "shm_ring version");
+    PyObject *variable = PyObject_Call(variable_type, variable_name, variable_default);
     PyObject *get = variable ? PyObject_GetAttrString(variable, "get") : NULL;
     PyObject *set = get ? PyObject_GetAttrString(variable, "set") : NULL;
     struct versions *versions = set ? PyMem_Malloc(sizeof *versions) : NULL;
@@ -67,10 +68,7 @@ void versions_drop(struct versions *versions)
     spare = versions;
 }
 
-static PyObject *current(struct versions *versions)
-{
-    return PyObject_CallFunctionObjArgs(versions->get, Py_None, NULL);
-}
+static PyObject *current(struct versions *versions) { return PyObject_CallNoArgs(versions->get); }
 
 int versions_set(struct versions *versions, int64_t version)
 {

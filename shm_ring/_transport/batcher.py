@@ -16,7 +16,7 @@ Gather fills it from its start as a contiguous `(rows, length, *item)`. `_core.p
 """
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Batcher(Endpoint, _core.Batcher):
 
     _max_batch: int
     _buffers: list[Array | None]
+    _is_elaborate = False  # its inputs are put together here, and not in C
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
         index, max_batch, max_wait, round_lengths = (*self._settings, False)[:4]
@@ -76,10 +77,10 @@ class Batcher(Endpoint, _core.Batcher):
             if was_open:
                 raise StopIteration from None
             raise
-        if len(gathered) == 3:
-            return Batch(self, *gathered)
-        serial, rows, (_, length, texts), lengths = gathered
-        return Batch(self, serial, rows, self._inputs(rows, length, iter(texts)), lengths)
+        serial, rows, inputs, lengths = gathered
+        if self._is_elaborate:
+            inputs = self._inputs(rows, inputs[1], iter(inputs[2]))
+        return Batch(self, serial, rows, inputs, lengths)
 
     def _make_buffers(self) -> None:
         spec, size = self._attached().spec(_core.REQUEST), self._max_batch
@@ -92,6 +93,7 @@ class Batcher(Endpoint, _core.Batcher):
             for field in spec.fields
         ]
         self._spec, self._buffers = spec, buffers
+        self._is_elaborate = spec.takes_args or any(field.ragged for field in spec.fields)
         self._bind(0, buffers, np.empty(size, np.int64), np.empty(size, np.uint8))
 
     def _inputs(self, rows: int, length: int, texts: Iterator[list[Any]]) -> Any:
@@ -116,7 +118,7 @@ class Batch:
     __slots__ = ("_batcher", "_rows", "_serial", "inputs", "lengths")
 
     def __init__(
-        self, batcher: Batcher, serial: int, rows: int, inputs: Any, lengths: Array | None = None
+        self, batcher: Batcher, serial: int, rows: int, inputs: Any, lengths: Array | None
     ) -> None:
         self.inputs = inputs
         self.lengths = lengths
@@ -129,18 +131,17 @@ class Batch:
 
     def reply(self, replies: Any) -> None:
         """Send each client its rows of `replies`. After a `SpecError` the batch is still open."""
-        self._open_batcher()._scatter(0, replies, 0, self._serial)
+        (self._batcher or _answered())._scatter(0, replies, 0, self._serial)
         self._batcher = None
 
     def fail(self, error: BaseException) -> None:
         """Raise `RemoteError`, with this exception's traceback, in each client of the batch."""
-        self._open_batcher()._fail(0, describe(error), self._serial)
+        (self._batcher or _answered())._fail(0, describe(error), self._serial)
         self._batcher = None
 
-    def _open_batcher(self) -> Batcher:
-        if self._batcher is None:
-            raise Misuse("this batch has been answered")
-        return self._batcher
+
+def _answered() -> NoReturn:
+    raise Misuse("this batch has been answered")
 
 
 def positions(segment: Segment) -> int:

@@ -51,9 +51,9 @@ class Handle:
 
     def _close(self, failed: bool) -> None:
         self._is_closed = True
-        segment, self._mapping = self._mapping, None
-        if segment and self._is_creator:
+        if (segment := self._mapping) and self._is_creator:
             segment.release()
+        self._mapping = None  # last, so that a close which was interrupted can be made again
 
     def close(self) -> None:
         """Close this handle. It may be called twice; any other use afterwards raises `Closed`.

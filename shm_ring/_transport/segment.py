@@ -95,13 +95,13 @@ class Segment:
         """In the creator: end a channel, and give up the name."""
         if self._creator_pid != getpid():
             return
-        self._creator_pid = None
         if self.info.kind == _core.CHANNEL:
             self.core.finish()
         self.core.unlink()
-        _kept.discard(self)
         for callback in self.on_release:
             callback()
+        self._creator_pid = None  # last, as all of the above may be done again
+        _kept.discard(self)
 
 
 class _Created(Segment):

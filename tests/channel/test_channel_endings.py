@@ -8,11 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shm_ring import Batcher, Channel, Empty, PeerDied, RemoteError, Ring, SegmentError, SpecError
+from shm_ring import (
+    Batcher,
+    Channel,
+    Empty,
+    PeerDied,
+    RemoteError,
+    Ring,
+    SegmentError,
+    SpecError,
+    _core,
+)
 from shm_ring._records.example import read_example
 from shm_ring._transport.channel import create_channel
 
-from support import PATIENCE, running, unique_name
+from support import FORK, PATIENCE, running, segments, signal_at_each_point, unique_name
 
 
 def test_a_split_batch_runs_again_in_halves_before_any_other_request():
@@ -119,3 +129,33 @@ def test_none_in_a_reply_takes_no_field():
             batch.reply((None, {"x": [2], "aux": [3]}))
         batch.reply((None, {"aux": None, "x": [2]}))
         assert pending.result() == (None, {"x": 2, "aux": None})
+
+
+def test_a_close_that_was_interrupted_can_be_made_again():
+    channels, before = [Channel(0, 0)], segments()
+    for _ in signal_at_each_point(lambda: channels[-1].close()):
+        channels[-1].close()
+        assert len(segments()) == len(before) - 1
+        channels.append(Channel(0, 0))
+
+
+def test_creating_rings_opens_a_number_of_files_in_proportion(monkeypatch):
+    def hold_rings(ready):
+        rings = [Ring(0, capacity=1) for _ in range(60)]
+        ready.set()
+        time.sleep(PATIENCE * len(rings))
+
+    def count(name, remove):
+        swept.append(name)
+        return sweep(name, remove)
+
+    swept, sweep, ready, before = [], _core.sweep, FORK.Event(), segments()
+    with running(hold_rings, ready):
+        assert ready.wait(PATIENCE)
+        monkeypatch.setattr(_core, "sweep", count)
+        rings = [Ring(0, capacity=1) for _ in range(100)]
+        assert 0 < len(swept) <= 13 * len(rings)
+    del rings
+    for _ in range(20):
+        Ring(0, capacity=1).close()
+    assert segments() <= before

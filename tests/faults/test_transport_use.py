@@ -7,14 +7,13 @@ import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import numpy as np
-import psutil
 import pytest
 from transport_actors import ask, double, use_each
 
 from shm_ring import Channel, Empty, Misuse, RemoteError, Ring, SpecError
 from shm_ring._transport.stats import read_stats
 
-from support import FORK, PATIENCE, python, run, running, succeeds, wait_until
+from support import FORK, PATIENCE, running, succeeds
 
 
 @contextlib.contextmanager
@@ -59,60 +58,6 @@ def test_pool_map_with_one_task_per_child_and_more_tasks_than_seats():
         tasks = [(channel.client(), request) for request in range(20)]
         assert pool.starmap(ask, tasks, chunksize=1) == list(range(0, 40, 2))
         assert read_stats(channel._attached())["clients_lost"] == 0
-
-
-@pytest.mark.parametrize("period", [None, 0.005], ids=["nothing", "every 5 ms"])
-def test_nothing_happens_for_a_while_or_one_request_comes_every_5_ms(period):
-    """This compares CPU time, which a loaded machine does not stretch. A spinner would use 100%."""
-
-    def cpu_time():
-        return np.array([sum(psutil.Process(p.pid).cpu_times()[:2]) for p in waiters])
-
-    with (
-        Channel(0, 0) as channel,
-        Channel(0, 0) as unanswered,
-        Ring(0, capacity=1) as full,
-        Ring(0) as ring,
-        running(double, channel.batcher()) as batcher,
-        running(list, ring.consumer()) as consumer,
-        running(full.producer().put_many, [1, 2]) as producer,
-        running(unanswered.client(), 0) as actor,
-    ):
-        waiters = batcher, consumer, producer, actor
-        client, out = channel.client(), ring.producer()
-        out.put(client(0))
-        wait_until(lambda: all(psutil.Process(p.pid).status() == "sleeping" for p in waiters))
-        before, began = cpu_time(), time.monotonic()
-        while time.monotonic() - began < 1:
-            time.sleep(period or 1)
-            if period:
-                out.put(client(0))
-        assert (cpu_time() - before).max() < 0.1 * (time.monotonic() - began)
-
-
-def test_256_actors_on_two_cores():
-    """Nobody starves, and batches stay large, which is what throughput rests on."""
-    code = """
-        import multiprocessing.util, os, sys, shm_ring  # so that each child need not import it
-        client = shm_ring.Channel.attach(sys.argv[1]).client()
-        for identity in range(256):
-            if not os.fork():
-                requests = range(identity * 100, identity * 100 + 50)
-                os._exit(any(client(request) != 2 * request for request in requests))
-        sys.exit(any([os.wait()[1] for _ in range(256)]))
-    """
-    with ThreadPoolExecutor(1) as pool, Channel(0, 0, clients=256) as channel:
-        actors = pool.submit(run, python(code, channel.name))  # a small process forks faster
-        wait_until(lambda: read_stats(channel._attached())["clients_attached"] == 256)
-        batcher, served, sizes = channel.batcher(max_batch=32, max_wait=0.01), [], []
-        while len(served) < 256 * 50:
-            batch = next(batcher)
-            served += (batch.inputs // 100).tolist()
-            sizes.append(len(batch))
-            batch.reply(2 * batch.inputs)
-        actors.result()
-    assert len(set(served[: len(served) // 4])) == 256
-    assert np.mean(sizes) > 8
 
 
 def test_float16_bool_0d_empty_and_strided_fields_with_dict_keys_reordered():

@@ -121,7 +121,7 @@ static void *call(void *argument)
     return NULL;
 }
 
-static struct sr_client *seats[2];
+static struct sr_client *shared[2];
 static pthread_mutex_t seat_locks[2] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
 
 /* Three threads share each seat. Their bursts outnumber its slots, and are collected last first. */
@@ -129,7 +129,7 @@ static void *call_in_bursts(void *argument)
 {
     enum { MOST = 300 };
     uint64_t self = (uintptr_t)argument, seed = self << 32, total = 0;
-    struct sr_client *c = seats[self % 2];
+    struct sr_client *c = shared[self % 2];
     pthread_mutex_t *lock = &seat_locks[self % 2];
     struct sr_call calls[MOST];
     struct message firsts[MOST];
@@ -182,8 +182,8 @@ static void finish_channel(void)
         while (sr_open_slots(sr_segment_block(segment, i)))
             sr_os_nap(SR_MS);
     }
-    for (uint32_t i = 0; test->shared && i < COUNT(seats); i++)
-        sr_endpoint_free(&seats[i]->endpoint);
+    for (uint32_t i = 0; test->shared && i < COUNT(shared); i++)
+        sr_endpoint_free(&shared[i]->endpoint);
     sr_stream_finish(segment);
 }
 
@@ -202,8 +202,8 @@ static void run(void)
     segment = channel ? new_channel(test->writers, test->readers, MOST_AT_ONCE, !test->shared)
                       : new_ring(test->kind, test->writers, test->capacity);
     rows_asked = rows_served = 0;
-    for (uint32_t i = 0; test->shared && i < COUNT(seats); i++)
-        seats[i] = new_client(segment);
+    for (uint32_t i = 0; test->shared && i < COUNT(shared); i++)
+        shared[i] = new_client(segment);
     for (uint32_t i = 0; i < MOST_WRITERS; i++)
         completed[i] = 0;
     for (uintptr_t i = 0; i < test->readers; i++)
