@@ -1,6 +1,7 @@
 """Sentence embeddings for 32 threads: all-MiniLM-L6-v2 on 5 to 200 tokens, mostly few."""
 
 import contextlib
+import importlib
 import threading
 import time
 from collections.abc import Callable
@@ -75,9 +76,7 @@ def _contenders(model: Encoder, threads: int, stack: contextlib.ExitStack) -> di
         "unbatched": embed_alone,
     }
     if not missing(["batched"]):
-        import batched
-
-        processor: Any = batched.dynamically(embed_many)
+        processor = importlib.import_module("batched").dynamically(embed_many)
         stack.callback(processor.shutdown)
         contenders["batched"] = lambda ids: processor([ids])[0]
     return contenders

@@ -102,9 +102,12 @@ class Segment:
             callback()
         self._creator_pid = None  # last, as all of the above may be done again
         _kept.discard(self)
+        self.__class__ = Segment
 
 
 class _Created(Segment):
+    """One that is yet to be released. No other has a __del__, which swallows a Ctrl-C."""
+
     def __del__(self) -> None:
         self.release()
 
