@@ -2,7 +2,8 @@
 #include "binding.h"
 
 static const char *const NAMES[KEYWORDS] = {"record", "records", "request", "count",
-                                            "nbytes", "timeout", "out",     "latest"};
+                                            "nbytes", "timeout", "out",     "latest",
+                                            "obj",    "block",   "items"};
 static PyObject *interned[KEYWORDS];
 
 int intern_keywords(void)

@@ -85,6 +85,9 @@ enum keyword {
     KEY_TIMEOUT,
     KEY_OUT,
     KEY_LATEST,
+    KEY_OBJ,
+    KEY_BLOCK,
+    KEY_ITEMS,
     KEYWORDS
 };
 struct signature {

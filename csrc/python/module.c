@@ -1,6 +1,6 @@
 /* The module shm_ring._core: its types, constants and errors. */
 #define SR_IMPORTS_NUMPY
-#include "parcel.h"
+#include "queue.h"
 
 PyObject *errors[ERRORS];
 PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
@@ -109,7 +109,8 @@ PyMODINIT_FUNC PyInit__core(void)
                            ? NULL
                            : PyModule_Create(&definition);
     if (module && add_types(module) && add_report_types(module) && add_limits(module) &&
-        add_channel(module) && !PyModule_AddFunctions(module, segment_functions))
+        add_channel(module) && add_queues(module) &&
+        !PyModule_AddFunctions(module, segment_functions))
         return module;
     Py_XDECREF(module);
     return NULL;

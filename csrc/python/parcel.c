@@ -8,7 +8,8 @@ static bool unsettled;
 bool intern_members(void)
 {
     static const char *const NAMES[MEMBERS] = {"dumps",   "loads",       "withdraw", "interrupted",
-                                               "fetched", "tensor_type", "to_array", "to_tensor"};
+                                               "fetched", "tensor_type", "to_array", "to_tensor",
+                                               "put",     "get"};
     for (int i = 0; i < MEMBERS; i++)
         if (!(members[i] = PyUnicode_InternFromString(NAMES[i])))
             return false;
@@ -206,7 +207,7 @@ PyObject *parcel_list(PyObject *values)
     return PySequence_Tuple(values);
 }
 
-void note_progress(Py_ssize_t sent)
+static void note_progress(Py_ssize_t sent)
 {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -214,4 +215,15 @@ void note_progress(Py_ssize_t sent)
     Py_XDECREF(PyObject_CallMethod(error, "add_note", "N",
                                    PyUnicode_FromFormat("the first %zd went in", sent)));
     PyErr_Restore(type, error, traceback);
+}
+
+PyObject *parcel_count_sent(int failed, Py_ssize_t sent, const struct timeout *timeout)
+{
+    if (failed && !(timeout->deadline && PyErr_ExceptionMatches(errors[ERROR_FULL]))) {
+        if (sent)
+            note_progress(sent);
+        return NULL;
+    }
+    PyErr_Clear();
+    return PyLong_FromSsize_t(sent);
 }

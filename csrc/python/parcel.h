@@ -46,11 +46,23 @@ void parcel_settle(PyObject *helper);
 /* The items of put_many, as a tuple. */
 PyObject *parcel_list(PyObject *values);
 
-/* Adds to the current exception how many items of a put_many went in. */
-void note_progress(Py_ssize_t sent);
+/* The result of a put_many: how many went in, or its exception with a note that says so. */
+PyObject *parcel_count_sent(int failed, Py_ssize_t sent, const struct timeout *timeout);
 
-/* Members of the helper. */
-enum member { DUMPS, LOADS, WITHDRAW, INTERRUPTED, FETCHED, TENSOR, TO_ARRAY, TO_TENSOR, MEMBERS };
+/* Names: the members of the helper, and two of a queue. */
+enum member {
+    DUMPS,
+    LOADS,
+    WITHDRAW,
+    INTERRUPTED,
+    FETCHED,
+    TENSOR,
+    TO_ARRAY,
+    TO_TENSOR,
+    PUT,
+    GET,
+    MEMBERS
+};
 extern PyObject *members[MEMBERS];
 bool intern_members(void);
 

@@ -223,13 +223,7 @@ static PyObject *put_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
     int failed = check_stream(self) || (self->codecs[SR_REQUEST] ? put_records : put_messages)(
                                            self, values[0], &timeout, &sent);
     endpoint_exit(self);
-    if (failed && !(timeout.deadline && PyErr_ExceptionMatches(errors[ERROR_FULL]))) {
-        if (sent)
-            note_progress(sent);
-        return NULL;
-    }
-    PyErr_Clear();
-    return PyLong_FromSsize_t(sent);
+    return parcel_count_sent(failed, sent, &timeout);
 }
 
 /* As a loan's size: reserve() was given no nbytes. */

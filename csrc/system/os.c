@@ -55,6 +55,11 @@ void sr_os_futex_wake(_Atomic uint32_t *word, uint32_t bits)
     syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT32_MAX, NULL, NULL, bits);
 }
 
+bool sr_os_futex_wake_one(_Atomic uint32_t *word)
+{
+    return syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0) > 0;
+}
+
 unsigned sr_os_forks = 1;
 
 /* Held while a lock's file is open or its page can still be inherited. */
@@ -89,6 +94,31 @@ int sr_os_open(const char *path, bool create, int *fd)
 {
     *fd = shm_open(path, O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
     return *fd < 0 ? errno : 0;
+}
+
+int sr_os_open_nameless(const char *label, int *fd)
+{
+    *fd = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0)
+        return errno;
+    fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL);
+    return 0;
+}
+
+static int open_in_proc(const char *owner, int fd)
+{
+    char path[48];
+    snprintf(path, sizeof path, "/proc/%s/fd/%d", owner, fd);
+    return open(path, O_RDWR | O_CLOEXEC);
+}
+
+int sr_os_reopen(int fd, int *other)
+{
+    /* dup() would share fd's locks. /proc opens the file anew, even after it was unlinked. */
+    *other = open_in_proc("self", fd);
+    if (*other < 0) /* "self" has no descriptors once the main thread has exited */
+        *other = open_in_proc("thread-self", fd);
+    return *other < 0 ? errno : 0;
 }
 
 void sr_os_close(int fd) { close(fd); }
@@ -149,6 +179,11 @@ int sr_os_read(int fd, void *into, size_t size, uint64_t offset)
     return 0;
 }
 
+int sr_os_write(int fd, const void *from, size_t size, uint64_t offset)
+{
+    return pwrite(fd, from, size, (off_t)offset) < 0 ? errno : 0;
+}
+
 bool sr_os_names(const char *path, int fd)
 {
     struct stat named, held;
@@ -176,6 +211,13 @@ int sr_os_map(char *at, size_t size, int fd, uint64_t offset)
 {
     void *got = mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset);
     return got == MAP_FAILED ? errno : 0;
+}
+
+int sr_os_map_file(int fd, uint64_t offset, size_t size, bool populate, char **base)
+{
+    int flags = MAP_SHARED | (populate ? MAP_POPULATE : 0);
+    *base = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
+    return *base == MAP_FAILED ? errno : 0;
 }
 
 void sr_os_unmap(char *base, size_t size) { munmap(base, size); }
@@ -217,21 +259,12 @@ static int pin_to_page(int own, struct sr_lock *lock)
     return 0;
 }
 
-static int reopen(const char *owner, int fd)
-{
-    char path[48];
-    snprintf(path, sizeof path, "/proc/%s/fd/%d", owner, fd);
-    return open(path, O_RDWR | O_CLOEXEC);
-}
-
 int sr_os_lock(int fd, uint64_t byte, struct sr_lock *lock)
 {
-    /* dup() would share fd's locks. /proc opens the file anew, even after it was unlinked. */
     hold_off_forks();
-    int own = reopen("self", fd);
-    if (own < 0) /* "self" has no descriptors once the main thread has exited */
-        own = reopen("thread-self", fd);
-    int error = own < 0 ? errno : sr_os_lock_fd(own, byte, true);
+    int own, error = sr_os_reopen(fd, &own);
+    if (!error)
+        error = sr_os_lock_fd(own, byte, true);
     if (!error)
         error = pin_to_page(own, lock);
     if (own >= 0)

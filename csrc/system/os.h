@@ -19,6 +19,7 @@ void sr_os_yield(void);
 /* Sleeps while *word is `seen`, until a wake that shares a bit with `bits`, a signal or `until`. */
 void sr_os_futex_wait(_Atomic uint32_t *word, uint32_t seen, uint32_t bits, int64_t until);
 void sr_os_futex_wake(_Atomic uint32_t *word, uint32_t bits);
+bool sr_os_futex_wake_one(_Atomic uint32_t *word); /* whether there was one */
 
 /* Changes in the child of each fork, so that a copy of an object can tell that it is one. */
 extern unsigned sr_os_forks;
@@ -32,6 +33,8 @@ struct sr_file_facts {
     int64_t age_seconds;
 };
 int sr_os_open(const char *path, bool create, int *fd);
+int sr_os_open_nameless(const char *label, int *fd); /* outside /dev/shm; it can never shrink */
+int sr_os_reopen(int fd, int *other);                /* with locks of its own */
 void sr_os_close(int fd);
 int sr_os_facts(int fd, struct sr_file_facts *facts);
 int sr_os_resize(int fd, uint64_t size);
@@ -39,12 +42,14 @@ int sr_os_allocate(int fd, uint64_t offset, uint64_t size);
 void sr_os_deallocate(int fd, uint64_t offset, uint64_t size);
 uint64_t sr_os_free_bytes(int fd);
 int sr_os_read(int fd, void *into, size_t size, uint64_t offset);
+int sr_os_write(int fd, const void *from, size_t size, uint64_t offset); /* within one page */
 bool sr_os_names(const char *path, int fd); /* whether `path` leads to this very file */
 int sr_os_unlink(const char *path);
 
 /* Mappings. Reserve the addresses, then place parts of the file in them. */
 int sr_os_reserve_addresses(size_t size, char **base);
 int sr_os_map(char *at, size_t size, int fd, uint64_t offset);
+int sr_os_map_file(int fd, uint64_t offset, size_t size, bool populate, char **base); /* anywhere */
 void sr_os_unmap(char *base, size_t size);
 uint32_t sr_os_page_size(void);
 

@@ -10,6 +10,7 @@ from .._records.example import read_example
 from .._records.spec import Spec
 from . import segment as _segment
 from . import unread as _unread
+from .awaitable import AsyncConsumer, AsyncProducer
 from .handle import Endpoint, NamedHandle
 from .segment import Segment
 
@@ -20,7 +21,7 @@ _MOST_DEFAULT_RECORDS = 1 << 14
 _LEAST_SHARE = 16 << 10
 
 
-class Producer(Endpoint, _core.Producer):
+class Producer(AsyncProducer, Endpoint, _core.Producer):
     """The writing end of a `Ring`; see `Ring.producer`.
 
     >>> with Ring(0.0) as ring, ring.producer() as out:
@@ -33,7 +34,7 @@ class Producer(Endpoint, _core.Producer):
         return (_helper_of(segment),)
 
 
-class Consumer(Endpoint, _core.Consumer):
+class Consumer(AsyncConsumer, Endpoint, _core.Consumer):
     """The reading end of a `Ring`; see `Ring.consumer`. Iterating ends when the stream does.
 
     >>> with Ring(object) as ring:

@@ -51,8 +51,8 @@ def test_errors_come_back_from_a_pool():
 def test_the_handles_have_no_public_name_beyond_the_contract():
     for kind, names in {
         shm_ring.Ring: "attach close consumer finish name producer",
-        shm_ring.Producer: "cancel close put put_many reserve",
-        shm_ring.Consumer: "borrow close get get_many",
+        shm_ring.Producer: "aput cancel close put put_many reserve",
+        shm_ring.Consumer: "aget borrow close get get_many",
         shm_ring.Channel: "attach batcher client close finish name stats",
         shm_ring.Client: "acall close get_state methods reset set_params submit version",
         shm_ring.Pending: "done result",

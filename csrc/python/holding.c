@@ -1,0 +1,132 @@
+/* _core.queues.Holding: one process's hold on a queue. */
+#include "queue.h"
+
+#include <structmember.h>
+
+PyTypeObject *holding_type;
+
+static PyObject *wrap(int status, struct sr_queue *core, PyObject *helper)
+{
+    if (status)
+        return raise_status(status, ERROR_TIMEOUT);
+    Holding *self = (Holding *)PyType_GenericAlloc(holding_type, 0);
+    if (!self) {
+        sr_queue_free(core);
+        return NULL;
+    }
+    self->core = core;
+    self->helper = Py_NewRef(helper);
+    if (!(self->undelivered = PyList_New(0)))
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static PyObject *create(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long maxsize;
+    PyObject *helper;
+    struct sr_queue *core = NULL;
+    if (!PyArg_ParseTuple(args, "KO!", &maxsize, &PyModule_Type, &helper))
+        return NULL;
+    int status = sr_queue_create(maxsize, &core);
+    return wrap(status, core, helper);
+}
+
+static PyObject *adopt(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int fd;
+    unsigned long long id;
+    PyObject *helper;
+    struct sr_queue *core = NULL;
+    if (!PyArg_ParseTuple(args, "iKO!", &fd, &id, &PyModule_Type, &helper))
+        return NULL;
+    int status = sr_queue_adopt(fd, id, &core);
+    return wrap(status, core, helper);
+}
+
+static void dealloc(Holding *self)
+{
+    if (self->weak_references)
+        PyObject_ClearWeakRefs((PyObject *)self);
+    sr_queue_free(self->core);
+    Py_DECREF(self->helper);
+    Py_XDECREF(self->undelivered);
+    free_object((PyObject *)self);
+}
+
+static PyObject *identify(Holding *self, PyObject *Py_UNUSED(ignored))
+{
+    const struct sr_segment *segment = &self->core->segment;
+    return Py_BuildValue("Ki", (unsigned long long)segment->id, segment->fd);
+}
+
+static PyObject *issue_receipt(Holding *self, PyObject *Py_UNUSED(ignored))
+{
+    return PyLong_FromUnsignedLongLong(sr_queue_issue_receipt(self->core));
+}
+
+static PyObject *sign_receipt(Holding *self, PyObject *number)
+{
+    uint64_t receipt = PyLong_AsUnsignedLongLong(number);
+    if (PyErr_Occurred())
+        return NULL;
+    sr_queue_sign_receipt(self->core, receipt);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *collect_receipt(Holding *self, PyObject *number)
+{
+    uint64_t receipt = PyLong_AsUnsignedLongLong(number);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(sr_queue_collect_receipt(self->core, receipt));
+}
+
+static PyObject *cool(Holding *self, PyObject *Py_UNUSED(ignored))
+{
+    sr_queue_cool(self->core);
+    return Py_NewRef(Py_None);
+}
+
+PyObject *holding_announce(Holding *self, enum sr_queue_event event)
+{
+    struct sr_doorbell bell = sr_queue_waiter(self->core, event).endpoint.bell;
+    return Py_BuildValue("OKI", self, (unsigned long long)(uintptr_t)bell.futex,
+                         sr_doorbell_announce(&bell));
+}
+
+static PyObject *announce(Holding *self, PyObject *Py_UNUSED(ignored))
+{
+    return holding_announce(self, SR_QUEUE_ROOM);
+}
+
+static PyMethodDef methods[] = {
+    {"identify", METHOD(identify), METH_NOARGS, NULL},
+    {"issue_receipt", METHOD(issue_receipt), METH_NOARGS, NULL},
+    {"sign_receipt", METHOD(sign_receipt), METH_O, NULL},
+    {"collect_receipt", METHOD(collect_receipt), METH_O, NULL},
+    {"cool", METHOD(cool), METH_NOARGS, NULL},
+    {"_announce", METHOD(announce), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef fields[] = {
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Holding, weak_references), READONLY, NULL}, {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_tp_members, fields}, {0}};
+
+PyType_Spec holding_spec = {"shm_ring._core.queues.Holding", sizeof(Holding), 0,
+                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+
+bool add_queues(PyObject *core)
+{
+    static PyMethodDef functions[] = {
+        {"create", create, METH_VARARGS, NULL}, {"adopt", adopt, METH_VARARGS, NULL}, {0}};
+    PyObject *module = PyModule_New("shm_ring._core.queues");
+    bool added = module && (holding_type = add_type(module, &holding_spec, NULL)) &&
+                 add_type(module, &queue_spec, NULL) &&
+                 !PyModule_AddStringConstant(module, "NAME_PREFIX", SR_QUEUE_NAME_PREFIX) &&
+                 !PyModule_AddFunctions(module, functions) &&
+                 !PyModule_AddObjectRef(core, "queues", module);
+    Py_XDECREF(module);
+    return added;
+}

@@ -1,0 +1,68 @@
+/* The module shm_ring._core.queues.
+ *
+ * A Holding is all that one process has of one queue, and each Queue object there uses it. The GIL
+ * is its lock: from reserve to commit, and from peek to take, a thread keeps the GIL and runs no
+ * Python code. So no other thread, signal handler or fork ever finds it in the middle of either. */
+#ifndef SR_PYTHON_QUEUE_H
+#define SR_PYTHON_QUEUE_H
+
+#include "../queue/queue.h"
+#include "parcel.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct sr_queue *core;
+    PyObject *helper;
+    PyObject *weak_references;
+    Py_ssize_t users; /* the Queue objects that are open; the last lets go of the queue */
+    /* What was taken and not handed over, as an exception came between; oldest first. Each is a
+     * parcel's pieces, an object in a tuple of one, or the error that its unpickling raised. */
+    PyObject *undelivered;
+    unsigned forks; /* sr_os_forks, in the process that took those */
+    struct sr_backoff backoffs[SR_QUEUE_EVENTS];
+    struct sr_endpoint pacer;
+} Holding;
+
+typedef struct {
+    PyObject_HEAD
+    Holding *holding; /* NULL until it is bound */
+    bool closed;
+} Queue;
+
+extern PyTypeObject *holding_type;
+extern PyType_Spec holding_spec, queue_spec;
+bool add_queues(PyObject *module);
+
+static inline PyObject *holding_undelivered(Holding *self)
+{
+    if (self->forks != sr_os_forks) {
+        self->forks = sr_os_forks;
+        PyList_SetSlice(self->undelivered, 0, Py_SIZE(self->undelivered), NULL);
+    }
+    return self->undelivered;
+}
+
+/* The holding of an open queue, or NULL with an exception. Ask again after any Python code. */
+Holding *queue_bind_slowly(Queue *self);
+
+static inline Holding *queue_holding(Queue *self)
+{
+    return self->holding && !self->closed ? self->holding : queue_bind_slowly(self);
+}
+
+/* An event loop waits on one thing for each object: on a Queue for an item, on its Holding for
+ * room. */
+PyObject *holding_announce(Holding *self, enum sr_queue_event event);
+
+/* As multiprocessing reads them. */
+int parse_blocking(PyObject *block, PyObject *seconds, struct timeout *timeout);
+
+/* Returns 0 when it is worth looking again, or raises Empty, Full or Timeout. */
+int queue_await(Queue *self, enum sr_queue_event event, struct timeout *timeout);
+
+PyObject *queue_put(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *queue_put_many(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+
+#endif

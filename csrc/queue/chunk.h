@@ -1,0 +1,64 @@
+/* The memory of a queue's lanes: making, mapping and freeing chunks. */
+#ifndef SR_CHUNK_H
+#define SR_CHUNK_H
+
+#include "queue.h"
+
+enum { SR_KEPT_CHUNK_BYTES = 64 << 10 }; /* one up to this size is never sealed */
+
+/* Gives out a range of the file that nobody has had, without memory behind it. */
+uint64_t sr_queue_claim(const struct sr_queue *q, uint64_t bytes);
+
+int sr_queue_damaged(const struct sr_queue *q) __attribute__((cold));
+
+/* A new chunk, busy and not yet linked. */
+int sr_chunk_create(const struct sr_queue *q, uint64_t bytes, struct sr_chunk_view *view);
+
+/* Maps a chunk of this lane. Returns SR_AGAIN if it has been passed. */
+int sr_chunk_open(const struct sr_queue *q, uint32_t lane, uint64_t offset,
+                  struct sr_chunk_view *view);
+
+/* Unmaps it, and frees it if it has been passed: even a read of a freed page allocates one. */
+void sr_chunk_close(const struct sr_queue *q, uint32_t lane, struct sr_chunk_view *view);
+
+/* Moves the lane on from a chunk whose final ticket was taken, and closes that. */
+void sr_chunk_pass(const struct sr_queue *q, uint32_t lane, struct sr_chunk_view *view,
+                   uint64_t next);
+
+/* Frees its data, if it is drained and its holder is not writing. */
+void sr_chunk_seal(const struct sr_queue *q, const struct sr_chunk_view *view);
+
+static inline bool sr_chunk_is_passed(const struct sr_queue *q, uint32_t lane, uint64_t offset)
+{
+    return atomic_load(&q->header->lanes[lane].first) > offset;
+}
+
+static inline uint64_t sr_chunk_capacity(const struct sr_chunk_view *view)
+{
+    return view->bytes - sizeof(struct sr_chunk);
+}
+
+static inline uint64_t sr_queue_frame_bytes(uint64_t size)
+{
+    const uint64_t unit = sizeof(struct sr_queue_frame);
+    return unit + (size + unit - 1) / unit * unit;
+}
+
+static inline struct sr_queue_frame *sr_chunk_frame(const struct sr_chunk_view *view,
+                                                    uint64_t position)
+{
+    uint64_t index = position % sr_chunk_capacity(view);
+    return (struct sr_queue_frame *)view->chunk->data + index / sizeof(struct sr_queue_frame);
+}
+
+/* The bytes that follow a frame. With it, they must fit the chunk. */
+static inline struct sr_region sr_chunk_payload(const struct sr_chunk_view *view,
+                                                struct sr_queue_frame *frame, uint64_t size)
+{
+    char *start = (char *)(frame + 1), *end = (char *)view->chunk + view->bytes;
+    return start == end
+               ? sr_region_whole(view->chunk->data, size)
+               : (struct sr_region){start, size, (uint64_t)(end - start), view->chunk->data};
+}
+
+#endif

@@ -1,0 +1,57 @@
+"""Targets for other processes, and what the queue's tests share. Light, to keep `spawn` quick."""
+
+import logging.handlers
+import os
+
+
+class Call:
+    """Unpickles as a call."""
+
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call[0], self.call[1:]
+
+
+def echo(value):
+    return value
+
+
+def memory(queue):
+    """Return the bytes that its file takes."""
+    return os.fstat(queue._hold().identify()[1]).st_blocks * 512
+
+
+def files(pid="self"):
+    """Return how many queues a process has open."""
+    folder = f"/proc/{pid}/fd"
+    paths = [os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder)]
+    return sum("shm_ring.queue." in path for path in paths)
+
+
+def drain(queue):
+    return [queue.get_nowait() for _ in range(queue.qsize())]
+
+
+def send(queue, items):
+    for item in items:
+        queue.put(item)
+
+
+def relay(source, target):
+    target.put(source.get())
+
+
+def square(tasks, results):
+    for task in iter(tasks.get, None):
+        results.put(task * task)
+        tasks.task_done()
+    tasks.task_done()
+
+
+def log(queue, name):
+    logger = logging.getLogger(name)
+    logger.addHandler(logging.handlers.QueueHandler(queue))
+    for number in range(50):
+        logger.error("line %d", number)
