@@ -107,7 +107,9 @@ int sr_client_reset(struct sr_client *c, const uint8_t *mask, size_t rows);
 static inline uint64_t sr_client_open(const struct sr_client *c, uint32_t word)
 {
     /* [collect] pairs with [answer]: the reply is visible, and the request has been read. */
-    return atomic_load_explicit(&c->block->answered[word], memory_order_acquire) ^ c->asked[word];
+    uint64_t answered = atomic_load_explicit(&c->block->answered[word], memory_order_acquire);
+    /* A staged one is open whatever the segment says, or rubbish could get it staged twice. */
+    return (answered ^ c->asked[word]) | (c->published[word] ^ c->asked[word]);
 }
 
 static inline bool sr_call_is_answered(const struct sr_client *c, const struct sr_call *call)

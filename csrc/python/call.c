@@ -92,7 +92,8 @@ int call_wait(struct visit *visit, const struct sr_call *call, enum awaited awai
         status = sr_waiter_wait(&waiter, timeout->deadline);
         if (thread)
             PyEval_RestoreThread(thread);
-        if (!status && is_over(visit->core, call, awaited))
+        /* One answer is enough for a client that is behind: others may go on abandoning calls. */
+        if (!status && (awaited == ABANDONED || is_over(visit->core, call, awaited)))
             break;
     }
     sr_waiter_end(&waiter);
@@ -140,6 +141,14 @@ static int encode(struct visit *visit, Codec *codec, PyObject *value, struct col
     return 0;
 }
 
+/* An event loop that sent all of its calls at once would then stand idle until their replies. In
+ * two halves, its tasks work on one while the model runs on the other. */
+static bool is_half_a_burst(const struct sr_client *c)
+{
+    enum { LEAST_HALF = 32 };
+    return c->staged >= LEAST_HALF && c->staged == (c->calls + 1) / 2;
+}
+
 static int fill(struct visit *visit, struct sr_call *call, struct sr_request_head head,
                 Codec *codec, PyObject *value, struct columns *columns, enum delivery delivery)
 {
@@ -157,7 +166,7 @@ static int fill(struct visit *visit, struct sr_call *call, struct sr_request_hea
         return -1;
     call->blocking = delivery == BLOCKING;
     sr_call_send(visit->core, call);
-    if (delivery != STAGED)
+    if (delivery != STAGED || is_half_a_burst(visit->core))
         sr_client_publish(visit->core);
     return 0;
 }

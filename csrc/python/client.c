@@ -89,13 +89,26 @@ static PyObject *control(Client *client, PyObject *args)
     return leave(&visit, NULL);
 }
 
+/* After a failed wait: a batcher that has gone can have a successor, while the channel lasts. */
+static bool may_get_a_batcher(const struct visit *visit)
+{
+    bool gone = PyErr_ExceptionMatches(errors[ERROR_CLOSED]) ||
+                PyErr_ExceptionMatches(errors[ERROR_PEER_DIED]);
+    PyErr_Clear();
+    return gone && !client_check(visit) && !sr_channel_check(visit->core->endpoint.segment, true);
+}
+
 /* The body of a thread that sends the requests which wait for a slot, and ends with the last. If
  * the channel fails, their results say so. */
 static PyObject *pump(Client *client, PyObject *Py_UNUSED(ignored))
 {
     struct visit visit = {.timeout.seconds = -1};
     if (!client_enter(&visit, client)) {
-        call_wait(&visit, NULL, SLOTS);
+        while (call_wait(&visit, NULL, SLOTS) && may_get_a_batcher(&visit)) {
+            Py_BEGIN_ALLOW_THREADS
+            sr_os_nap(50 * SR_MS);
+            Py_END_ALLOW_THREADS
+        }
         client->pumping = false;
         client_exit(&visit);
     }
@@ -137,18 +150,20 @@ static int send_pending(struct visit *visit, Pending *pending, unsigned method, 
     return 0;
 }
 
-static PyObject *submit(Client *client, PyObject *given)
+static PyObject *submit(Client *client, PyObject *const *given, Py_ssize_t count)
 {
-    unsigned method;
-    int staged = false;
-    PyTypeObject *type;
-    PyObject *args, *keywords;
+    if (count < 4 || !PyType_Check(given[0]) ||
+        !PyType_IsSubtype((PyTypeObject *)given[0], pending_type) || !PyTuple_Check(given[2]) ||
+        !PyDict_Check(given[3]))
+        return PyErr_Format(PyExc_TypeError,
+                            "expected a Pending class, a method, a tuple and a dict");
+    PyTypeObject *type = (PyTypeObject *)given[0];
+    PyObject *args = given[2], *keywords = given[3];
+    bool staged = count > 4 && given[4] == Py_True;
     struct visit visit = {0};
-    if (!PyArg_ParseTuple(given, "O!IO!O!|p", &PyType_Type, &type, &method, &PyTuple_Type, &args,
-                          &PyDict_Type, &keywords, &staged))
+    uint32_t method;
+    if (parse_index(given[1], 1 + SR_MAX_METHODS, &method))
         return NULL;
-    if (!PyType_IsSubtype(type, pending_type))
-        return PyErr_Format(PyExc_TypeError, "expected a Pending class");
     Pending *pending = (Pending *)PyType_GenericAlloc(type, 0);
     if (!pending ||
         (staged ? client_enter(&visit, client) : enter_with(&visit, client, keywords))) {
@@ -229,7 +244,7 @@ static void dealloc(Client *client)
 static PyMethodDef methods[] = {
     {"_call", METHOD(call_by_number), METH_VARARGS, NULL},
     {"_control", METHOD(control), METH_VARARGS, NULL},
-    {"_submit", METHOD(submit), METH_VARARGS, NULL},
+    {"_submit", METHOD(submit), METH_FASTCALL, NULL},
     {"_pump", METHOD(pump), METH_NOARGS, NULL},
     {"_turn", METHOD(turn), METH_O, NULL},
     {"_reset", METHOD(reset), METH_VARARGS, NULL},

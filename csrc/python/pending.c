@@ -111,7 +111,7 @@ static PyObject *done(Pending *self, PyObject *Py_UNUSED(ignored))
     if (self->call.state == SR_CALL_ENDED || self->forks != sr_os_forks)
         return Py_NewRef(Py_True);
     PyObject *zero = PyLong_FromLong(0);
-    int failed = settle(self, zero) || (self->reply && versions_set(self->versions, self->version));
+    int failed = settle(self, zero);
     Py_DECREF(zero);
     bool late = failed && PyErr_ExceptionMatches(errors[ERROR_TIMEOUT]);
     if (failed && !late && !PyErr_ExceptionMatches(errors[ERROR_CLOSED]) &&

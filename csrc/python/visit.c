@@ -7,6 +7,9 @@ static int take_seat(const struct sr_segment *segment, const long long *Py_UNUSE
     return sr_client_new(segment, core);
 }
 
+/* What taking a free seat may take, and so is waited for even with no time to spare. */
+#define SEATING_TIME (20 * SR_MS)
+
 static const struct role ROLE = {"client", ERROR_TIMEOUT, take_seat};
 
 static bool is_busy(const Endpoint *self)
@@ -38,14 +41,19 @@ static int await_seater(Client *client, struct timeout *timeout)
 {
     Endpoint *self = &client->endpoint;
     int64_t began = sr_os_now();
-    timeout->deadline = (int64_t)sr_min(timeout->deadline, began + SR_DYING_TIME);
     while (is_busy(self) && !self->core && client->seater != PyThread_get_thread_ident()) {
+        if (sr_os_now() > (int64_t)sr_max(timeout->deadline, began + SEATING_TIME)) {
+            PyErr_SetString(errors[ERROR_NO_SEAT],
+                            "another thread is still waiting for this client's seat");
+            return -1;
+        }
         Py_BEGIN_ALLOW_THREADS
         sr_os_nap(200 * SR_US);
         Py_END_ALLOW_THREADS
         if (PyErr_CheckSignals())
             return -1;
     }
+    timeout->deadline = (int64_t)sr_min(timeout->deadline, began + SR_DYING_TIME);
     return 0;
 }
 

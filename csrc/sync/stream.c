@@ -26,12 +26,12 @@ int sr_stream_check(const struct sr_segment *segment)
 int sr_reader_check(const struct sr_segment *segment, uint32_t index, bool probe)
 {
     struct sr_place place = {.reader = true, .index = index};
-    bool replaced = segment->geometry.plan.restartable; /* if it dies, so its death is no news */
+    bool replaced = segment->geometry.plan.restartable; /* however it ends, so that is no news */
     struct sr_seat_view view =
         probe && !replaced ? sr_seat_probe(segment, place) : sr_seat_read(segment, place);
     struct sr_seat *seat = sr_seat_at(segment, place);
     const char *role = segment->geometry.plan.kind == SR_CHANNEL ? "batcher" : "consumer";
-    if (view.state == SR_SEAT_CLOSED)
+    if (view.state == SR_SEAT_CLOSED && !replaced)
         return sr_fail(SHM_RING_CLOSED, "the %s of '%s' has closed", role, segment->name);
     if (view.state == SR_SEAT_FAILED && !replaced)
         return sr_fail(SHM_RING_PEER_DIED, "the %s of '%s' (process %u) %s", role, segment->name,

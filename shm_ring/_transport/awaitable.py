@@ -1,12 +1,13 @@
-"""The coroutines of producers, consumers and clients. They import asyncio only when they run."""
+"""What producers, consumers and clients can await. They import asyncio only when they run."""
 
 import functools
 import importlib
-import math
-from typing import TYPE_CHECKING, Any, Self
+import time
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from .. import _core
-from .._errors import Closed, Empty, Full
+from .._errors import Closed, Empty, Full, NoSeat, Timeout
 
 if TYPE_CHECKING:
     from . import watcher
@@ -44,40 +45,25 @@ class AsyncConsumer:
             raise
 
 
-async def call(
-    client: _core.Client,
-    kind: type[_core.Pending],
-    method: int,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    timeout: float | None,
-) -> Any:
-    seconds = math.inf if timeout is None else _core.parse_timeout(timeout)
-    module = _watcher()
-    calls: watcher.Calls = module.watch_of(client, module.Calls)
-    future = timer = None
-    pending = client._submit(kind, method, args, kwargs, True)
-    try:
-        future = calls.add(client, pending)
-        if seconds < 1e9:
-            timer = calls.loop.call_later(seconds, module.resolve, future)
-        await future
-        return pending.result(timeout=0)
-    except BaseException:
-        pending._give_up()
-        raise
-    finally:
-        if future:
-            del calls.waiting[future]
-        if timer:
-            timer.cancel()
+class Pending(_core.Pending):
+    """A request in flight; see `Client.submit`. Await it, or take its `result()`.
+
+    Dropping it gives the reply up.
+    """
+
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return _result(self).__await__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Pending belongs to the process that submitted it; send its result")
 
 
-async def result(pending: _core.Pending) -> Any:
+async def _result(pending: Pending) -> Any:
     """If this is cancelled, the Pending can be awaited again."""
-    if not pending.done() and (client := pending._client):
-        module = _watcher()
-        calls: watcher.Calls = module.watch_of(client, module.Calls)
+    while not pending.done() and (client := pending._client):
+        calls: watcher.Calls = _watcher().calls_of(client)
         future = calls.add(client, pending)
         try:
             await future
@@ -87,3 +73,38 @@ async def result(pending: _core.Pending) -> Any:
         finally:
             del calls.waiting[future]
     return pending.result(timeout=0)
+
+
+class AsyncCaller:
+    _client: Any = None  # or it is the client itself
+    _number = 0
+    _last_calls: Callable[[], Any] = staticmethod(lambda: None)
+
+    async def acall(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
+        """Make a call without blocking the event loop. Cancelling it gives the request up."""
+        client: Any = self._client or self
+        deadline = None if timeout is None else time.monotonic() + _core.parse_timeout(timeout)
+        calls: watcher.Calls = _watcher().calls_of(client)
+        try:
+            pending = client._submit(Pending, self._number, args, kwargs, True)
+        except NoSeat:
+            await _watcher().take_seat(client, deadline)
+            calls = _watcher().calls_of(client)
+            pending = client._submit(Pending, self._number, args, kwargs, True)
+        try:
+            while True:
+                future = calls.add(client, pending)
+                timer = None if deadline is None else calls.expire(future, deadline)
+                try:
+                    await future
+                    return pending.result(timeout=0)
+                except Timeout:  # or it was woken by a batcher's leaving, and another has come
+                    if deadline is not None and time.monotonic() >= deadline:
+                        raise
+                finally:
+                    del calls.waiting[future]
+                    if timer:
+                        timer.cancel()
+        except BaseException:
+            pending._give_up()
+            raise

@@ -1,35 +1,32 @@
 """The asking end of a channel."""
 
-from collections.abc import Generator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from .. import _core
 from .._errors import SpecError
 from .._records.convert import as_array
-from . import awaitable as _awaitable
+from .awaitable import AsyncCaller
+from .awaitable import Pending as Pending
 from .handle import Endpoint
 
 
-class Client(Endpoint, _core.Client):
+class Client(AsyncCaller, Endpoint, _core.Client):
     """Asks a batcher or a server: `reply = client(request, timeout=None)`.
 
     It comes from `Channel.client` or `Server.client`. Threads and asyncio tasks may share it, and
     have any number of calls open at once. With `state=` or `params=` it has one at a time.
     """
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> "Pending":
+    def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
         """Copy a request, given as for a call, and return at once. Requests are sent in order.
 
+        One that has to wait for a slot is dropped if the client is closed first.
         With `state=` or `params=` it waits, for up to `timeout`, if a request that was given up on
         is still unanswered.
         """
         return self._submit(Pending, 0, args, kwargs)
-
-    async def acall(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
-        """Make a call without blocking the event loop. Cancelling it gives the request up."""
-        return await _awaitable.call(self, Pending, 0, args, kwargs, timeout)
 
     @property
     def methods(self) -> "Methods":
@@ -63,25 +60,10 @@ class Client(Endpoint, _core.Client):
         return self._control(_core.GET_STATE, None, timeout)
 
 
-class Pending(_core.Pending):
-    """A request in flight; see `Client.submit`. Await it, or take its `result()`.
-
-    Dropping it gives the reply up.
-    """
-
-    __slots__ = ()
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return _awaitable.result(self).__await__()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Pending belongs to the process that submitted it; send its result")
-
-
-class Method:
+class Method(AsyncCaller):
     """One of a server's `methods=`. It is called as a client is."""
 
-    __slots__ = ("_client", "_name", "_number")
+    _client: Client
 
     def __init__(self, client: Client, number: int, name: str) -> None:
         self._client, self._number, self._name = client, number, name
@@ -92,10 +74,6 @@ class Method:
     def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
         """As `Client.submit`."""
         return self._client._submit(Pending, self._number, args, kwargs)
-
-    async def acall(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
-        """As `Client.acall`."""
-        return await _awaitable.call(self._client, Pending, self._number, args, kwargs, timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Method, (self._client, self._number, self._name)

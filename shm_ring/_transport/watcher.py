@@ -7,18 +7,21 @@ which it is tried again, and that is how deaths are seen.
 
 import asyncio
 import collections
+import contextlib
 import itertools
+import math
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from .. import _core
-from .._errors import Error
+from .._errors import Error, NoSeat
 
 _T = TypeVar("_T")
 
 _PATIENT_TIME = 1.0  # a wait that has lasted this long is tried only at every eighth tick
+_DYING_TIME = 0.4
 _LONGEST_RUN = 32  # of calls that are ready at once, before other tasks get a turn
 
 
@@ -91,6 +94,7 @@ class LoopWatcher:
                 del self.watches[watch.key]
                 watch._core.arm(watch.place)
                 self._cores[watch._core][watch.place] = None
+                watch.place = -1
             elif watch.news_at > recently or self._ticks % 8 == 0:
                 watch.wake()
 
@@ -211,9 +215,12 @@ class Calls(Watch):
             self.news_at = time.monotonic()
             self.loop.call_soon(self.wake)
             self.is_due = True
-        future = self.loop.create_future()
+        future: asyncio.Future[None] = asyncio.Future(loop=self.loop)
         self.waiting[future] = pending
         return future
+
+    def expire(self, future: "asyncio.Future[None]", deadline: float) -> asyncio.TimerHandle:
+        return self.loop.call_later(min(deadline - time.monotonic(), 1e9), resolve, future)
 
     def wake(self) -> None:
         self.is_due = False
@@ -233,3 +240,22 @@ class Calls(Watch):
             if not future.done():
                 future.set_result(None)
         return len(ready)
+
+
+def calls_of(client: Any) -> Calls:
+    """The client remembers the last answer, since finding it would be a tenth of a call."""
+    calls: Calls | None = client._last_calls()
+    if calls is None or calls.place < 0 or calls.loop is not asyncio.get_running_loop():
+        calls = watch_of(client, Calls)
+        client._last_calls = weakref.ref(calls)
+    return calls
+
+
+async def take_seat(client: _core.Client, deadline: float | None) -> None:
+    """A holder that was just killed keeps its seat for a moment, so try for that long."""
+    until = min(time.monotonic() + _DYING_TIME, math.inf if deadline is None else deadline)
+    while time.monotonic() < until:
+        await asyncio.sleep(0.01)
+        with contextlib.suppress(NoSeat):
+            client._turn({})
+            return

@@ -9,7 +9,9 @@ import pytest
 from c_support import call, fails, opened
 
 import shm_ring
-from shm_ring import Channel
+from shm_ring import Args, Channel, Ragged
+from shm_ring._records.example import read_example
+from shm_ring._transport.channel import create_channel
 from shm_ring.capi import ffi, lib
 
 from support import running
@@ -103,3 +105,19 @@ def test_reset_restores_the_state_of_the_masked_rows():
         assert call(client, [1, 1, 1]) == [3, 1, 7]
         assert lib.shm_ring_reset(client, NULL, 0) == 0
         assert call(client, [1, 1, 1]) == [1, 1, 1]
+
+
+def test_the_plain_call_of_args_works_and_what_has_no_fixed_shape_says_so():
+    number = read_example("example", 0.0).spec
+    with Channel(Args(x=0.0), 0.0) as channel, opened(channel, CLIENT) as client:
+        assert lib.shm_ring_check(client, lib.SHM_RING_REQUEST, b"x", b"float64", 0, 8) == 0
+        fails(call(client, 4, timeout=0), lib.SHM_RING_TIMEOUT, "in time")
+        assert next(channel.batcher()).inputs.kwargs["x"].tolist() == [4]
+    with Channel(Ragged(0.0, max=3), 0.0) as channel, opened(channel, CLIENT) as client:
+        fails(call(client, 1), lib.SHM_RING_SPEC_ERROR, "ragged")
+        checked = lib.shm_ring_check(client, lib.SHM_RING_REQUEST, b"", b"float64", 0, 8)
+        fails(checked, lib.SHM_RING_SPEC_ERROR, "ragged")
+    segment = create_channel(None, [None, None], 1, 0, methods={"value": (number, number)})
+    with opened(segment, CLIENT) as client:
+        fails(call(client, 1), lib.SHM_RING_SPEC_ERROR, "only methods")
+    segment.release()

@@ -44,6 +44,32 @@ def test_submits_beyond_the_slots_are_sent_in_order_with_no_further_call():
                 assert pending.result(timeout=0) == -request
 
 
+def test_waiting_requests_are_still_sent_after_a_batcher_has_come_and_gone():
+    with Channel(0, 0) as channel:
+        with channel.batcher():
+            client, rows = channel.client(), 0
+        pendings = [client.submit(i) for i in range(600)]
+        time.sleep(0.02)
+        for batch in channel.batcher():
+            batch.reply(batch.inputs)
+            if (rows := rows + len(batch)) == 600:
+                break
+        assert [pending.result() for pending in pendings] == list(range(600))
+
+
+def test_a_call_is_not_held_up_for_ever_by_requests_that_others_keep_dropping():
+    with Channel(0, 0) as channel, ThreadPoolExecutor(1) as pool, channel:
+        client, batcher = channel.client(), channel.batcher(max_wait=0)
+        client.submit(0)
+        call, deadline = pool.submit(client, 3), time.monotonic() + PATIENCE
+        while not call.done():
+            assert time.monotonic() < deadline
+            batch = next(batcher)
+            client.submit(0)
+            batch.reply(batch.inputs)
+        assert call.result() == 3
+
+
 def test_submit_copies_a_request_that_has_to_wait():
     with Channel(LARGE, 0) as channel, channel.batcher(max_batch=1) as batcher:
         client, frame, pendings = channel.client(), LARGE.copy(), []
@@ -115,6 +141,7 @@ def test_the_version_is_that_of_the_last_reply_that_this_thread_collected():
             loop.answer(double)
         assert all(pending.done() for pending in pendings)
         pendings[0].result()
+        assert pendings[2].done()
         assert pool.submit(lambda: client.version).result() is None
         assert pool.submit(lambda: (pendings[1].result(), client.version)).result() == (0, 1)
         assert client.version == 0

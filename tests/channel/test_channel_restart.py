@@ -25,6 +25,8 @@ def test_clients_only_wait_until_the_owner_aborts():
         Loop(channel).die()
         with pytest.raises(Timeout):
             pending.result(timeout=0.4)
+        Loop(channel).batcher.close()
+        assert not pending.done()
         core.check_batchers()
         core.abort("it died five times")
         with pytest.raises(PeerDied, match="five times"):

@@ -118,11 +118,27 @@ static void send_one(struct sr_client *c, struct sr_call *one)
         sr_client_publish(c);
 }
 
+/* Far more calls than there are slots, none published, while rubbish says that they are answered.
+ */
+static void flood(struct sr_client *c)
+{
+    for (int i = 0; i < 2 * SR_MAX_SLOTS && !c->first_parcel; i++) {
+        struct sr_call one;
+        CHECK(!sr_call_begin(c, &one, (struct sr_request_head){.rows = 1}, 0));
+        sr_call_send(c, &one);
+        sr_call_end(c, &one, false);
+        atomic_store(&c->block->answered[0], c->asked[0]);
+        CHECK(c->staged <= c->geometry->slots);
+    }
+}
+
 void call(struct sr_client *c)
 {
     struct sr_call *one = calls_of(c) + (c->geometry->flagged ? 0 : draw(CALLS));
     c->grow_after = c->allocated < 3 ? 0 : SR_NEVER; /* so that some calls wait for a slot */
-    if (one->state == SR_CALL_ENDED)
+    if (damaged && !draw(200))
+        flood(c);
+    else if (one->state == SR_CALL_ENDED)
         send_one(c, one);
     else if (draw(8))
         collect(c, one);
