@@ -1,4 +1,4 @@
-/* What a client knows of its rows' state and params; for client.c. */
+/* What a client knows of its rows' state and params. */
 #ifndef SR_FLAGS_H
 #define SR_FLAGS_H
 

@@ -62,3 +62,18 @@ PyObject *control_form(const struct sr_batcher *b, Codec *params_codec)
                            : Py_NewRef(Py_None);
     return Py_BuildValue("LNN", (long long)control.position, flags, params);
 }
+
+int batch_check_replies(const struct sr_batch *batch, const Codec *codec,
+                        const struct columns *columns)
+{
+    if ((uint64_t)columns->rows != batch->members.rows)
+        PyErr_Format(errors[ERROR_SPEC], "expected %llu rows of replies, got %zd",
+                     (unsigned long long)batch->members.rows, (Py_ssize_t)columns->rows);
+    else if (codec->record->arrays && columns->length != batch->length)
+        PyErr_Format(errors[ERROR_SPEC],
+                     "expected ragged replies of the batch's padded length %u, got %zd",
+                     batch->length, (Py_ssize_t)columns->length);
+    else
+        return 0;
+    return -1;
+}

@@ -1,17 +1,10 @@
-/* _core.Batcher: gather and scatter, one call each per batch. Python gives it the buffers.
- *
- * A stage is one set of buffers with the batch that is in it. Two stages let a batch be gathered
+/* _core.Batcher: gather and scatter, one call each per batch. Two stages let a batch be gathered
  * while another runs. */
 #include "batch.h"
 #include "endpoint.h"
+#include "stage.h"
 
 enum { STAGES = 2 };
-
-struct stage {
-    struct sr_batch batch;
-    struct columns inputs[1 + SR_MAX_METHODS];
-    PyObject *positions, *flags;
-};
 
 typedef struct {
     Endpoint endpoint;
@@ -34,21 +27,12 @@ static struct sr_batcher *core_of(Batcher *self)
     return (struct sr_batcher *)self->endpoint.core;
 }
 
-static void clear_stage(struct stage *stage)
-{
-    for (int method = 0; method <= SR_MAX_METHODS; method++)
-        columns_free(&stage->inputs[method]);
-    Py_CLEAR(stage->positions);
-    Py_CLEAR(stage->flags);
-    stage->batch = (struct sr_batch){0};
-}
-
 static int enter(Batcher *self)
 {
     if (endpoint_enter(&self->endpoint, &ROLE))
         return -1;
     for (int i = 0; self->stage_forks != sr_os_forks && i < STAGES; i++)
-        clear_stage(&self->stages[i]);
+        stage_clear(&self->stages[i]);
     self->stage_forks = sr_os_forks;
     return 0;
 }
@@ -70,31 +54,6 @@ static Codec *codec_of(Batcher *self, uint32_t method, enum sr_side side)
     return endpoint_codec(&self->endpoint, sr_request_side(method) + side);
 }
 
-static bool is_buffer(PyObject *value, uint64_t rows, uint64_t row_bytes)
-{
-    PyArrayObject *array = (PyArrayObject *)value;
-    return PyArray_Check(value) && PyArray_ISCARRAY(array) &&
-           !PyDataType_REFCHK(PyArray_DESCR(array)) &&
-           (!row_bytes ||
-            (uint64_t)(PyArray_SIZE(array) * PyArray_ITEMSIZE(array)) / row_bytes >= rows);
-}
-
-static bool hold_inputs(const struct sr_record *record, PyObject *list, uint64_t rows,
-                        struct columns *inputs)
-{
-    for (uint32_t i = 0; i < record->count; i++) {
-        PyObject *array = PyList_GetItem(list, i);
-        if (sr_field_is_text(&record->fields[i]))
-            continue;
-        if (!is_buffer(array, rows,
-                       record->spans[i].size + record->spans[i].item * record->max_length))
-            return false;
-        inputs->owners[i] = Py_NewRef(array);
-        inputs->data[i] = PyArray_BYTES((PyArrayObject *)array);
-    }
-    return true;
-}
-
 static PyObject *bind(Batcher *self, PyObject *args)
 {
     unsigned index, method;
@@ -103,37 +62,9 @@ static PyObject *bind(Batcher *self, PyObject *args)
                           &method) ||
         enter(self))
         return NULL;
-    struct stage *stage = &self->stages[index % STAGES];
-    uint64_t rows = core_of(self)->settings.max_batch;
-    Codec *codec =
-        method <= core_of(self)->geometry->plan.methods ? codec_of(self, method, SR_REQUEST) : NULL;
-    if (!codec || PyList_Size(list) != codec->record->count)
-        return misuse(self, "the channel has no such method, or it has other fields");
-    struct columns *inputs = &stage->inputs[method];
-    if (inputs->count)
-        return misuse(self, "this stage has its buffers");
-    if (columns_init(inputs, codec->record->count) ||
-        !hold_inputs(codec->record, list, rows, inputs) ||
-        !is_buffer(positions, rows, sizeof(int64_t)) || !is_buffer(flags, rows, 1)) {
-        columns_free(inputs);
-        return misuse(self, "a stage's buffers need room for max_batch rows");
-    }
-    if (!method) {
-        stage->positions = Py_NewRef(positions);
-        stage->flags = Py_NewRef(flags);
-        stage->batch.positions = PyArray_DATA((PyArrayObject *)positions);
-        stage->batch.flags = PyArray_DATA((PyArrayObject *)flags);
-    }
-    return leave(self, Py_NewRef(Py_None));
-}
-
-static bool is_bound(Batcher *self, const struct stage *stage)
-{
-    const struct sr_geometry *g = core_of(self)->geometry;
-    for (uint32_t method = 0; method <= g->plan.methods; method++)
-        if (stage->inputs[method].count != sr_request_record(g, method)->count)
-            return false;
-    return true;
+    const char *wrong =
+        stage_bind(&self->stages[index % STAGES], core_of(self), method, list, positions, flags);
+    return wrong ? misuse(self, wrong) : leave(self, Py_NewRef(Py_None));
 }
 
 /* Roughly, for COPYING. */
@@ -173,7 +104,7 @@ static PyObject *gather(Batcher *self, PyObject *args)
         enter(self))
         return NULL;
     struct stage *stage = &self->stages[index % STAGES];
-    if (!is_bound(self, stage) || stage->batch.members.first)
+    if (!stage_is_bound(stage, core_of(self)->geometry) || stage->batch.members.first)
         return misuse(self, "this stage has no buffers, or still holds a batch");
     if (try_gather(self, stage, &timeout))
         return leave(self, NULL);
@@ -209,7 +140,7 @@ static PyObject *next(Batcher *self, PyObject *Py_UNUSED(ignored))
     if (enter(self))
         return NULL;
     struct sr_batcher *b = core_of(self);
-    if (!is_bound(self, stage))
+    if (!stage_is_bound(stage, core_of(self)->geometry))
         return leave(self, Py_NewRef(Py_None));
     if (batch->members.first)
         sr_batcher_fail(b, batch, PASSED_OVER, sizeof PASSED_OVER - 1);
@@ -228,21 +159,6 @@ static PyObject *next(Batcher *self, PyObject *Py_UNUSED(ignored))
 static bool is_open(Batcher *self, const struct sr_batch *batch, unsigned long long serial)
 {
     return batch->members.first && (!serial || serial == self->serial);
-}
-
-static int check_replies(const struct sr_batch *batch, const Codec *codec,
-                         const struct columns *columns)
-{
-    if ((uint64_t)columns->rows != batch->members.rows)
-        PyErr_Format(errors[ERROR_SPEC], "expected %llu rows of replies, got %zd",
-                     (unsigned long long)batch->members.rows, (Py_ssize_t)columns->rows);
-    else if (codec->record->arrays && columns->length != batch->length)
-        PyErr_Format(errors[ERROR_SPEC],
-                     "expected ragged replies of the batch's padded length %u, got %zd",
-                     batch->length, (Py_ssize_t)columns->length);
-    else
-        return 0;
-    return -1;
 }
 
 static PyObject *scatter_any(Batcher *self, PyObject *const *args, Py_ssize_t count, bool flat)
@@ -266,7 +182,7 @@ static PyObject *scatter_any(Batcher *self, PyObject *const *args, Py_ssize_t co
     int failed =
         !replies || endpoint_check(&self->endpoint) || codec_encode(codec, replies, true, columns);
     Py_XDECREF(replies);
-    if (failed || endpoint_check(&self->endpoint) || check_replies(batch, codec, columns))
+    if (failed || endpoint_check(&self->endpoint) || batch_check_replies(batch, codec, columns))
         return leave(self, NULL);
     COPYING(batch_bytes(batch, codec->record),
             sr_batcher_scatter(b, batch, columns->data, copy_time));
@@ -358,7 +274,7 @@ static PyObject *seat(Endpoint *self, PyObject *Py_UNUSED(ignored))
 static void dealloc(Batcher *self)
 {
     for (int i = 0; i < STAGES; i++)
-        clear_stage(&self->stages[i]);
+        stage_clear(&self->stages[i]);
     endpoint_free_seat(&self->endpoint);
     free_object((PyObject *)self);
 }

@@ -1,6 +1,8 @@
 /* _core.Client: the calls that Python makes. */
 #include "client.h"
 
+#include "../channel/flags.h"
+
 static PyObject *leave(struct visit *visit, PyObject *result)
 {
     client_exit(visit);
@@ -211,6 +213,21 @@ static PyObject *turn(Client *client, PyObject *waiting)
     return leave(&visit, ready);
 }
 
+/* For a call that ended in an exception. If that came just after its reply, the reply is lost too.
+ */
+static PyObject *give_up(Client *client, PyObject *arg)
+{
+    Pending *pending = (Pending *)arg;
+    struct sr_client *c = (struct sr_client *)client->endpoint.core;
+    if (!PyObject_TypeCheck(arg, pending_type))
+        return PyErr_Format(PyExc_TypeError, "expected a Pending");
+    pending_give_up(pending);
+    if (pending->reply && is_seated(&client->endpoint) &&
+        sr_has_flags(c->geometry, &pending->call.head))
+        sr_flags_take_back(c, &pending->call.head, true);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *reset(Client *client, PyObject *args)
 {
     const char *mask;
@@ -247,6 +264,7 @@ static PyMethodDef methods[] = {
     {"_submit", METHOD(submit), METH_FASTCALL, NULL},
     {"_pump", METHOD(pump), METH_NOARGS, NULL},
     {"_turn", METHOD(turn), METH_O, NULL},
+    {"_give_up", METHOD(give_up), METH_O, NULL},
     {"_reset", METHOD(reset), METH_VARARGS, NULL},
     {"_seat", METHOD(seat), METH_NOARGS, NULL},
     {0},

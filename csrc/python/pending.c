@@ -121,12 +121,6 @@ static PyObject *done(Pending *self, PyObject *Py_UNUSED(ignored))
     return PyBool_FromLong(!late);
 }
 
-static PyObject *give_up(Pending *self, PyObject *Py_UNUSED(ignored))
-{
-    pending_give_up(self);
-    return Py_NewRef(Py_None);
-}
-
 static PyObject *unclaim(Pending *self, PyObject *Py_UNUSED(ignored))
 {
     self->claimed = false;
@@ -155,7 +149,6 @@ static PyMethodDef methods[] = {
      "again."},
     {"done", METHOD(done), METH_NOARGS,
      "done($self)\n--\n\nSay whether result() would return or raise without waiting."},
-    {"_give_up", METHOD(give_up), METH_NOARGS, NULL},
     {"_unclaim", METHOD(unclaim), METH_NOARGS, NULL},
     {0},
 };

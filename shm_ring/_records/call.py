@@ -19,14 +19,9 @@ class Args:
     The client passes the same positions and keywords. The keyword `timeout` is the client's own.
     """
 
-    __slots__ = ("args", "kwargs")
-
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args
         self.kwargs = kwargs
-
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {"args": self.args, "kwargs": self.kwargs}
 
     def __repr__(self) -> str:
         named = (f"{name}={value!r}" for name, value in self.kwargs.items())
@@ -49,15 +44,10 @@ class Ragged:
         pad: What fills each row of a batch up to the longest.
     """
 
-    __slots__ = ("item", "max", "pad")
-
     def __init__(self, item: Any, *, max: int, pad: Any = 0) -> None:
         self.item = item
         self.max = _checks.count("max", max, _core.MAX_LENGTH)
         self.pad = pad
-
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {"item": self.item, "max": self.max, "pad": self.pad}
 
     def __repr__(self) -> str:
         item = self.item.__name__ if isinstance(self.item, type) else repr(self.item)

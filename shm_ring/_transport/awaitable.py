@@ -93,9 +93,10 @@ class AsyncCaller:
             pending = client._submit(Pending, self._number, args, kwargs, True)
         try:
             while True:
-                future = calls.add(client, pending)
-                timer = None if deadline is None else calls.expire(future, deadline)
+                future, timer = calls.add(client, pending), None
                 try:
+                    if deadline is not None:
+                        timer = calls.expire(future, deadline)
                     await future
                     return pending.result(timeout=0)
                 except Timeout:  # or it was woken by a batcher's leaving, and another has come
@@ -106,5 +107,5 @@ class AsyncCaller:
                     if timer:
                         timer.cancel()
         except BaseException:
-            pending._give_up()
+            client._give_up(pending)
             raise

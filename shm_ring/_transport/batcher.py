@@ -112,19 +112,23 @@ class Batch:
 
     Attributes:
         inputs: The requests, batch-first. They are lent: the next batch overwrites them.
-        lengths: Each row's own length, if the request has `Ragged` arrays; or else None.
     """
 
-    __slots__ = ("_batcher", "_rows", "_serial", "inputs", "lengths")
+    __slots__ = ("_batcher", "_lengths", "_rows", "_serial", "inputs")
 
     def __init__(
         self, batcher: Batcher, serial: int, rows: int, inputs: Any, lengths: Array | None
     ) -> None:
         self.inputs = inputs
-        self.lengths = lengths
+        self._lengths = lengths
         self._batcher: Batcher | None = batcher  # dropped when answered, so it keeps no seat taken
         self._serial = serial
         self._rows = rows
+
+    @property
+    def lengths(self) -> Array | None:
+        """Each row's own length, if the request has `Ragged` arrays; or else None."""
+        return self._lengths
 
     def __len__(self) -> int:
         return self._rows

@@ -166,35 +166,45 @@ async def _wait_in_line(
     endpoint: Waitable, attempt: Callable[[], _T], late: type[Exception], seconds: float
 ) -> _T:
     line, ticket, timer = watch_of(endpoint, Line), object(), None
-    turns, expired = line.turns, False
+    loop, turns, expired = line.loop, line.turns, False
 
     def expire() -> None:
         nonlocal expired
         expired = True
-        resolve(turns[ticket])
+        if ticket in turns:
+            resolve(turns[ticket])
+
+    def pass_on() -> None:
+        if ticket not in turns:
+            line.wake()
+            if timer:
+                timer.cancel()
 
     try:
         line.news_at = time.monotonic()
+        turns[ticket] = loop.create_future()
         if seconds < 1e9:
-            timer = line.loop.call_later(seconds, expire)
-        turns[ticket] = line.loop.create_future()
+            timer = loop.call_later(seconds, expire)
         await asyncio.sleep(0)  # what it waits for may be another task's doing
         while True:
-            turns[ticket] = line.loop.create_future()
+            turns[ticket] = loop.create_future()
             if expired or next(iter(turns)) is ticket:
                 line.arm(endpoint)
+                loop.call_soon(pass_on)  # now: a signal in a call after a success would lose it
                 try:
-                    return attempt()
+                    result = attempt()
+                    del turns[ticket]
+                    return result
                 except late:
                     if expired:
                         raise
             await turns[ticket]
-    finally:
+    except BaseException:
         if ticket in turns:
             del turns[ticket]
-        if timer:
-            timer.cancel()
-        line.wake()
+        if not loop.is_closed():
+            pass_on()
+        raise
 
 
 class Calls(Watch):

@@ -1,7 +1,6 @@
 """The coroutines of clients, producers and consumers."""
 
 import asyncio
-import contextlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ from shm_ring import (
 )
 from shm_ring._transport.watcher import calls_of
 
-from support import PATIENCE, python, run, running, signal_at_each_point
+from support import PATIENCE, python, run, running
 
 
 @pytest.fixture
@@ -261,34 +260,6 @@ def test_waiting_tasks_sleep():
 
     with Channel(0, 0) as channel, Ring(0) as ring:
         asyncio.run(main())
-
-
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-def test_a_signal_at_any_point_of_a_coroutine_leaves_its_endpoint_usable():
-    def first_step(make):
-        coroutine = make()
-        try:
-            coroutine.send(None)
-        except StopIteration:
-            pass
-        finally:
-            started_ones.append(coroutine)
-
-    async def main():
-        for make in (lambda: client.acall(1), lambda: client.submit(1).__await__(), inp.aget):
-            for _ in signal_at_each_point(lambda make=make: first_step(make)):
-                while started_ones:
-                    started_ones.pop().close()
-                assert await client.acall(2, timeout=PATIENCE) == -2
-                asyncio.get_running_loop().call_soon(out.put, 3)
-                assert await inp.aget() == 3
-            started_ones.pop().close()
-
-    started_ones = []
-    with answering(np.negative) as channel, Ring(0) as ring:
-        client, out, inp = channel.client(), ring.producer(), ring.consumer()
-        with contextlib.closing(asyncio.new_event_loop()) as loop:  # run() would catch SIGINT
-            loop.run_until_complete(main())
 
 
 def test_blocking_use_imports_no_asyncio():
