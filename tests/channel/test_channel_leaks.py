@@ -38,6 +38,7 @@ def test_nothing_grows():
         for _ in range(turns):
             turn()
         gc.collect()
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # it keeps names
         held = TOKENS, TEXT, batcher, channel._attached().core
         return tracemalloc.get_traced_memory()[0], [sys.getrefcount(each) for each in held]
 
