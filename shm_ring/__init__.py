@@ -6,7 +6,7 @@
 b'hello'
 
 `Ring` moves records one way, `Channel` carries requests and replies, and `serve` answers a channel
-with a torch model. Importing this package imports no torch.
+with a model. Importing this package imports no torch.
 """
 
 import sys as _sys
@@ -57,6 +57,7 @@ _LAZY = {
 }
 
 if _TYPE_CHECKING:
+    from ._records.example import Args, Ragged
     from .serving.owner._serve import serve
     from .serving.owner._server import Server
 
@@ -79,6 +80,7 @@ else:
 
 
 __all__ = [
+    "Args",
     "Batch",
     "Batcher",
     "Channel",
@@ -93,6 +95,7 @@ __all__ = [
     "PeerDied",
     "Pending",
     "Producer",
+    "Ragged",
     "RemoteError",
     "Ring",
     "SegmentError",

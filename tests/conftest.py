@@ -5,10 +5,14 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
+import importlib
 import multiprocessing
 import os
+import re
 import signal
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,11 +55,59 @@ def pytest_configure(config):
         isolation.wait_for_turn()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """`-m cuda` passes over a file that needs a package which is not there."""
+    report = yield
+    absent = re.search(r"No module named '(?!shm_ring)(\w+)'", str(report.longrepr))
+    if report.failed and absent and collector.config.option.markexpr == "cuda":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, absent[0])
+    return report
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.option.markexpr == "cuda" and reporter and not reporter.stats.get("passed"):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+@functools.cache
+def _has_gpu():
+    return bool(find_spec("torch") and importlib.import_module("torch").cuda.device_count())
+
+
+def _is_simulated(item):
+    if item.get_closest_marker("simulator"):
+        return True
+    return item.get_closest_marker("cuda") and not (item.get_closest_marker("driver") or _has_gpu())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Without a GPU, the `cuda` tests and their fixtures run on the simulator."""
+    if not (_is_simulated(item) and find_spec("torch")):
+        return (yield)
+    import simulator
+
+    with simulator.simulated():
+        return (yield)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        torch = pytest.importorskip("torch")
-        if not torch.cuda.device_count():
-            pytest.skip("torch sees no CUDA device")
+    if item.get_closest_marker("driver") and not _has_gpu():
+        pytest.skip("it needs CUDA's driver, which is not simulated")
+    if _is_simulated(item):
+        pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def machine(request):
+    """The simulated machine, if the test runs on it. A race there fails the test."""
+    simulated = sys.modules["simulator"].current() if _is_simulated(request.node) else None
+    yield simulated
+    if simulated:
+        simulated.running.set()
+        assert not (races := simulated.races()), races
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
-"""Batched inference with torch. Its public names are `shm_ring.serve` and `shm_ring.Server`.
+"""Batched inference. Its public names are `shm_ring.serve` and `shm_ring.Server`.
 
-Actors load `owner._server` to unpickle a `Server`, so neither it nor this file imports torch.
+`owner` starts and watches the batchers, `batcher` is their loop, and `backends` runs the model.
+Only the last imports torch, and only when it is asked for.
 """

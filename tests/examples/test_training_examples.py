@@ -12,6 +12,8 @@ from test_transport_examples import Job, numbers, run_example
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
+    for package in "gymnasium", "cma", "cloudpickle":  # `make gpu` may have to do without
+        pytest.importorskip(package)
     return request.param
 
 
@@ -23,7 +25,14 @@ def test_the_quickstart_serves_every_step(device):
 
 
 @pytest.mark.timeout(600)
-def test_ppo_solves_cartpole(device):
+def test_ppo_solves_cartpole(device, machine):
+    if machine:  # which would take many minutes to solve it, so it shows a few updates
+        with Job("ppo_cartpole.py --actors 2 --envs 4 --unroll 4 --device cuda") as job:
+            job.await_output()
+            job.await_output()
+            job.press_ctrl_c()
+            assert job.end()[0] == -signal.SIGINT
+        return
     output, with_torch = run_example(
         f"ppo_cartpole.py --actors 2 --envs 16 --device {device}", patience=580
     )

@@ -16,7 +16,8 @@ from serving import actors
 from serving.models import ROW, Gate, Stamped, batchers, count, threaded
 
 import shm_ring
-from shm_ring.serving.backends import _weights
+from shm_ring.serving.backends import _torch
+from shm_ring.serving.owner._update import Sender
 
 from support import (
     FORK,
@@ -202,20 +203,17 @@ def test_one_actor_is_killed_and_another_stopped_then_continued():
 
 def die_during_update(server, copies):
     """Die after this many tensors are in shared memory, or with None, once the update is posted."""
-    copy, await_version, done = _weights.copy_in, _weights.WeightStore._await_version, []
+    copy, is_idle, done = _torch.copy_in, Sender._is_idle, []
 
-    def counted(destination, source):
-        copy(destination, source)
-        done.append(source)
+    def counted(*arguments):
+        done.append(copy(*arguments))
         if len(done) == copies:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def awaited(store, version):
-        if done:
-            os.kill(os.getpid(), signal.SIGKILL)
-        await_version(store, version)
+    def awaited(sender):
+        return os.kill(os.getpid(), signal.SIGKILL) if done else is_idle(sender)
 
-    _weights.copy_in, _weights.WeightStore._await_version = counted, awaited
+    _torch.copy_in, Sender._is_idle = counted, awaited
     server.update(Stamped(7, size=100))
 
 

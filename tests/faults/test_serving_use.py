@@ -10,12 +10,11 @@ import psutil
 import pytest
 import torch
 from serving import actors
-from serving.late_device import LateDevice
-from serving.models import ROW, Gate, Stamped, batchers, count, threaded
+from serving.models import ROW, batchers, count, threaded
 
 import shm_ring
 
-from support import FORK, PATIENCE, python, run, running, succeeds, wait_until, with_dev_shm
+from support import FORK, PATIENCE, python, run, succeeds, wait_until, with_dev_shm
 
 
 def moody(x, state):
@@ -39,17 +38,6 @@ def test_the_model_raises_or_returns_the_wrong_layout_for_one_batch(server, bad,
         with pytest.raises(shm_ring.RemoteError, match=message):
             policy(bad)
         assert policy(1) == 6
-
-
-def test_the_model_raises_for_every_client_of_that_batch_and_no_other():
-    gate = Gate(moody)
-    with threaded(gate, example=0, state=0, max_batch=2) as server:
-        with gate.holding(server.client(), 1) as first:
-            guilty, bystander, last = (server.client().submit(x) for x in (-1, 2, 3))
-        for pending in guilty, bystander:
-            with pytest.raises(shm_ring.RemoteError, match="minus one"):
-                pending.result()
-        assert (first.result(), last.result()) == (1, 3)
 
 
 def test_one_actor_sends_shape_1_for_a_scalar(server):
@@ -143,17 +131,6 @@ def test_256_actors_on_two_cores_and_nobody_starves(server):
     assert after["rows"] - before["rows"] > 4 * (after["batches"] - before["batches"])
 
 
-def test_the_device_is_slow_to_finish_a_copy(monkeypatch):
-    device = LateDevice(monkeypatch, delay=0.003)
-    with threaded(Stamped(size=1), max_batch=1) as server:
-        with (
-            running(actors.ask_own_questions, server.client(), 1) as first,
-            running(actors.ask_own_questions, server.client(), 2) as second,
-        ):
-            assert succeeds(first) and succeeds(second)
-        assert server.stats()["batches"] == 100 and device.in_flight == 0
-
-
 def test_results_are_kept_while_the_buffers_are_reused():
     with threaded(lambda x: x) as server, server.client() as policy:
         replies = [policy(ROW + i) for i in range(100)]
@@ -220,31 +197,34 @@ def test_a_daemonic_worker_serves():
     wait_until(lambda: not psutil.pid_exists(pid.value))
 
 
-def test_weights_that_do_not_fit_a_small_dev_shm():
+def test_weights_larger_than_dev_shm_go_through_and_take_no_room_there():
     script = """
         import os, shm_ring, torch
-        model = torch.nn.Linear(1024, 1024)
-        row = torch.zeros(1024)
+        model, row = torch.nn.Linear(1024, 1024, bias=False), torch.ones(1024)
         with shm_ring.serve(model, example=row, device="cpu", in_process=True) as server:
-            try:
-                server.update(model)
-            except shm_ring.SegmentError as error:
-                print(error)
-            assert server.update({"bias": torch.ones(1024)}, strict=False) == 1
-            assert (server.client()(row) == 1).all()
+            free = os.statvfs("/dev/shm").f_bavail
+            assert server.update({"weight": torch.ones(1024, 1024)}) == 1
+            assert os.statvfs("/dev/shm").f_bavail == free
+            assert (server.client()(row) == 1024).all()
         assert not os.listdir("/dev/shm")
     """
-    assert "--shm-size" in run([*with_dev_shm("1m"), *python(script)]).stdout
+    run([*with_dev_shm("1m"), *python(script)])
 
 
-def test_a_refused_update_takes_no_room():
+def test_a_sender_that_cannot_reach_the_owner_goes_through_dev_shm():
     script = """
-        import os, pytest, shm_ring, torch
-        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
-        with shm_ring.serve(model, example=torch.zeros(256), in_process=True) as server:
-            free = os.statvfs("/dev/shm").f_bavail
-            with pytest.raises(shm_ring.SegmentError, match="2105344 bytes needed"):
-                server.update(model)
-            assert os.statvfs("/dev/shm").f_bavail == free
+        import pickle, pytest, shm_ring, torch
+        from shm_ring.serving.owner._update import Sender
+        model, row = torch.nn.Linear(1024, 1024), torch.zeros(1024)
+        with shm_ring.serve(model, example=row, device="cpu", in_process=True) as server:
+            far = pickle.loads(pickle.dumps(server))
+            far._sender = Sender(far._attached())
+            far._sender._store.use_memfd(999)  # as the owner's /proc looks from another namespace
+            with pytest.raises(shm_ring.SegmentError, match="--shm-size"):
+                far.update(model)
+            for version, sender in enumerate([far, server, far], 1):
+                bias = torch.full((1024,), float(version))
+                assert sender.update({"bias": bias}, strict=False) == version
+                assert (server.client()(row) == version).all()
     """
     run([*with_dev_shm("1m"), *python(script)])

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import threading
+from importlib.util import find_spec
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -15,6 +15,9 @@ from support import PATIENCE
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 DEVICES = ("cpu", CUDA)
+DRIVER = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.driver])
+# For a model that a batcher process cannot import. `make gpu` may have to do without.
+by_value = pytest.mark.skipif(not find_spec("cloudpickle"), reason="it needs cloudpickle")
 ROW = np.zeros(4, np.float32)
 
 
@@ -30,6 +33,8 @@ def two_of(device):
 
 def batchers():
     """Return this process's batcher processes."""
+    import psutil
+
     found = set()
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):

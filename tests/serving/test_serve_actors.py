@@ -1,11 +1,12 @@
 """The main job: many processes get their own answers from one batcher process."""
 
+import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from serving import actors
-from serving.models import DEVICES, ROW, Stamped, batchers
+from serving.models import DEVICES, ROW, Stamped
 
 import shm_ring
 
@@ -98,4 +99,5 @@ def test_an_unrelated_interpreter_attaches_by_name(server):
 
 def test_the_model_runs_in_a_process_of_its_own(server):
     with server.client() as policy:
-        assert policy(ROW)["pid"] in {batcher.pid for batcher in batchers()}
+        assert policy(ROW)["pid"] in set(server.pids) - {os.getpid()}
+    assert pickle.loads(pickle.dumps(server)).pids == server.pids

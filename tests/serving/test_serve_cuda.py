@@ -1,4 +1,4 @@
-"""What only a GPU can show. Most also run on the CPU, so that their logic is tried everywhere.
+"""The CUDA back end, on a GPU or the simulator. Most of these run on the CPU too.
 
 The other serving tests have CUDA cases too: `pytest -m cuda` runs them all.
 """
@@ -7,16 +7,15 @@ import copy
 import json
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from serving import actors
-from serving.models import DEVICES, ROW, assert_close, batchers, threaded, two_of
+from serving.models import DEVICES, DRIVER, ROW, assert_close, by_value, threaded, two_of
 
 import shm_ring
-from shm_ring.serving.batcher import _stage
+from shm_ring.serving.backends import _cuda_stage
 
-from support import FORK, PATIENCE, ROOT, python, run, succeeds, wait_until
+from support import FORK, PATIENCE, ROOT, python, run, succeeds
 
 LSTM_STATE = (np.zeros((2, 8), np.float32),) * 2
 
@@ -78,7 +77,7 @@ def test_a_graph_replays_without_calling_the_model(device):
     assert sizes == ([] if device == "cuda" else [1, 1])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", DRIVER])
 def test_an_update_keeps_an_lstms_weights_flat_and_in_place(device):
     served = []
 
@@ -99,26 +98,19 @@ def test_an_update_keeps_an_lstms_weights_flat_and_in_place(device):
         assert got.device.type == device and torch.equal(got.cpu(), sent)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_buffers_are_pinned_and_doubled_and_the_stream_is_the_batchers_own(device, monkeypatch):
-    stages, streams, build = [], set(), _stage.Stage.__init__
-
-    def spy(stage, *args):
-        build(stage, *args)
-        stages.append(stage)
+@pytest.mark.cuda
+def test_buffers_are_pinned_and_doubled_and_the_stream_is_the_batchers_own(monkeypatch):
+    made, streams, make = [], set(), _cuda_stage.Buffers
 
     def model(x):
-        streams.add(x.is_cuda and torch.cuda.current_stream() != torch.cuda.default_stream())
+        streams.add(torch.cuda.current_stream() != torch.cuda.default_stream())
         return x
 
-    monkeypatch.setattr(_stage.Stage, "__init__", spy)
-    with threaded(model, device=device) as server:
+    monkeypatch.setattr(_cuda_stage, "Buffers", lambda *args: made.append(make(*args)) or made[-1])
+    with threaded(model, device="cuda") as server:
         assert_close(server.client()(ROW + 1), ROW + 1)
-    on_gpu = device == "cuda"
-    assert len(stages) == 1 + on_gpu and streams == {on_gpu}
-    for stage in stages:
-        buffers = stage._host_inputs(1) + (stage._host_replies(1) if on_gpu else [])
-        assert [buffer.is_pinned() for buffer in buffers] == [on_gpu] * (1 + on_gpu)
+    assert len(made) == 2 and streams == {True}
+    assert all(each.host_inputs.is_pinned() and each.host_replies.is_pinned() for each in made)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -193,7 +185,8 @@ CONTEXTS = """
 """
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@by_value
+@pytest.mark.parametrize("device", ["cpu", DRIVER])
 def test_one_context_per_batcher_and_none_in_the_owner_or_actors(device):
     devices = two_of(device) if device == "cuda" else ["cpu"]
     report = json.loads(run(python(CONTEXTS, *devices), cwd=ROOT / "tests").stdout)
@@ -201,22 +194,144 @@ def test_one_context_per_batcher_and_none_in_the_owner_or_actors(device):
     assert report == {"batchers": bits, "actors": [0, 0], "owner": [False, 0]}
 
 
-@pytest.mark.cuda
-def test_two_devices_each_serve_their_own_clients():
+@pytest.fixture
+def two_gpus():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
+
+
+@pytest.mark.cuda
+def test_two_devices_each_serve_their_own_clients(two_gpus):
     with threaded(lambda x: torch.full_like(x, x.device.index), example=0, device=[0, 1]) as server:
         clients = [server.client() for _ in range(4)]
         assert [client(0) for client in clients] == [0, 1, 0, 1]
 
 
 @pytest.mark.cuda
-def test_a_device_side_assert_reaches_the_client_and_ends_the_batcher():
+def test_two_devices_in_one_process_have_a_seed_each(two_gpus):
+    with threaded(torch.rand_like, example=0.0, device=[0, 1], seed=7) as server:
+        clients = [server.client() for _ in range(2)]
+        drawn = [client(0) for client in clients]
+    for index, value in enumerate(drawn):
+        torch.cuda.default_generators[index].manual_seed(7 + index)
+        assert value == torch.rand(1, dtype=torch.float64, device=index).item()
+
+
+@pytest.mark.cuda
+def test_an_output_on_another_device_is_waited_for(two_gpus):
+    def model(x):
+        far = x.to("cuda:1")
+        for _ in range(20):
+            far = far + 1
+        return far
+
+    with threaded(model, device="cuda:0") as server:
+        for value in range(20):
+            assert_close(server.client()(ROW + value), ROW + value + 20)
+
+
+@pytest.mark.cuda
+def test_a_device_side_assert_is_named_and_ends_the_server():
     with shm_ring.serve(torch.nn.Embedding(4, 2), example=0, device="cuda") as server:
-        (batcher,), policy = batchers(), server.client()
+        policy = server.client()
         assert policy(3).shape == (2,)
-        with pytest.raises(shm_ring.RemoteError, match="CUDA"):
+        with pytest.raises(shm_ring.RemoteError, match=r"can do no more.*CUDA.*restart=True"):
             policy(1000, timeout=PATIENCE)
-        with pytest.raises(shm_ring.PeerDied):
+        with pytest.raises(shm_ring.PeerDied, match="can do no more"):
             policy(3, timeout=PATIENCE)
-        wait_until(lambda: batcher.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.cuda
+def test_a_device_side_assert_costs_one_request_where_the_server_restarts():
+    table = torch.nn.Embedding(4, 2)
+    with shm_ring.serve(table, example=0, device="cuda", restart=True) as server:
+        policy = server.client()
+        first, bad, last = map(policy.submit, (1, 1000, 2))
+        with pytest.raises(shm_ring.RemoteError):
+            bad.result()
+        assert_close([first.result(), last.result()], table.weight.detach()[1:3])
+
+
+@pytest.mark.cuda
+def test_a_device_side_assert_in_a_thread_does_not_abort_the_process():
+    script = """
+        import pytest, shm_ring, torch
+        model = torch.nn.Embedding(4, 2)
+        with shm_ring.serve(model, example=0, device="cuda", in_process=True) as server:
+            with pytest.raises(shm_ring.RemoteError, match="can do no more"):
+                server.client()(1000)
+            with pytest.raises(shm_ring.PeerDied, match="thread ended"):
+                server.client()(1)
+    """
+    run(python(script))
+
+
+@pytest.mark.cuda
+def test_a_failed_capture_names_its_cause_and_cure_and_leaves_the_generator_usable():
+    with pytest.raises(shm_ring.RemoteError, match=r"cannot be captured.*\.item\(\).*=False"):
+        threaded(lambda x: torch.rand_like(x) * x.sum().item(), device="cuda", cuda_graphs=True)
+    assert torch.rand(3, device="cuda").shape == (3,)
+
+
+class Rebinding(torch.nn.Module):
+    """Loads into new memory, and keeps a number that a graph would freeze."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.register_buffer("scale", torch.full((4,), scale))
+        self.shift = scale
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.scale = state[prefix + "scale"].clone()
+        self.shift = self.scale[0].item()
+
+    def forward(self, x):
+        if self.shift < 0:
+            x.sum().item()
+        return x * self.scale + self.shift
+
+
+@pytest.mark.cuda
+def test_graphs_are_captured_again_after_a_load_that_rebinds_or_else_it_is_refused():
+    with threaded(Rebinding(1.0), device="cuda", cuda_graphs=True, max_batch=2) as server:
+        policy = server.client()
+        assert server.update(Rebinding(5.0)) == 1
+        assert_close(policy(ROW + 2), ROW + 15)
+        with pytest.raises(shm_ring.RemoteError, match="cannot be captured"):
+            server.update(Rebinding(-1.0))
+        assert_close(policy(ROW + 3), ROW + 20)
+        assert policy.version == 1
+
+
+@by_value
+@pytest.mark.parametrize("device", DEVICES)
+def test_start_up_with_a_default_device_a_generator_and_cudnn_named_in_main(device):
+    script = """
+        import sys, numpy, shm_ring, torch
+        generator = torch.Generator().manual_seed(3)
+
+        def factory(device):
+            torch.backends.cudnn.benchmark = False
+            torch.set_default_device(device)
+            return lambda x: x + torch.rand(4, generator=generator, device="cpu").to(device)
+
+        def model(x):
+            return x + torch.ones(4) + torch.rand(4, generator=generator, device="cpu").to(x.device)
+
+        first = torch.rand(4, generator=torch.Generator().manual_seed(3)).numpy()
+        torch.set_default_device(sys.argv[1])
+        options = {"example": numpy.zeros(4, "f4"), "device": sys.argv[1]}
+        with shm_ring.serve(factory=factory, **options) as server:
+            numpy.testing.assert_allclose(server.client()([0] * 4), first)
+        with shm_ring.serve(model, **options) as server:
+            numpy.testing.assert_allclose(server.client()([0] * 4), first + 1)
+    """
+    run(python(script, device))
+
+
+@pytest.mark.cuda
+def test_an_lstm_that_a_function_closes_over_is_flattened(monkeypatch):
+    lstm, flattened = torch.nn.LSTM(4, 2, batch_first=True).to("cuda"), []
+    monkeypatch.setattr(lstm, "flatten_parameters", lambda: flattened.append(True))
+    threaded(lambda x: lstm(x[:, None])[0], device="cuda").close()
+    assert flattened

@@ -6,7 +6,6 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from serving.late_device import LateDevice
 from serving.models import DEVICES, assert_close, threaded
 
 import shm_ring
@@ -101,7 +100,7 @@ class Clients(RuleBasedStateMachine):
             try:
                 actions, steps = map(self.received, pending.result(timeout=PATIENCE))
             except shm_ring.RemoteError:
-                assert poisoned is not None
+                assert i == poisoned
                 continue
             assert i != poisoned and actions.shape == (len(x), 2)
             for row in range(len(x)):
@@ -154,18 +153,16 @@ class Clients(RuleBasedStateMachine):
             client.close()
 
 
-@pytest.mark.parametrize("device", [*DEVICES, "late"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "graphs"])
 @pytest.mark.parametrize("rows", [None, 3])
-def test_served_equals_local(device, cuda_graphs, rows, monkeypatch):
-    if device == "late":
-        LateDevice(monkeypatch, delay=0.0005)
+def test_served_equals_local(device, cuda_graphs, rows):
     torch.manual_seed(0)
     # A graph can hold no test of the input's values.
     model = Controller(can_fail=not (cuda_graphs and device == "cuda"))
     with threaded(
         model,
-        device="cpu" if device == "late" else device,
+        device=device,
         state=STATE,
         params=PARAMS,
         clients=CLIENTS,

@@ -41,6 +41,18 @@ BAD_ARGUMENTS = [
     ({"example": np.zeros(2, object)}, shm_ring.SpecError, "example"),
     ({"example": np.zeros(2, np.longdouble)}, shm_ring.SpecError, "example"),
     ({"state": {}}, shm_ring.SpecError, "state"),
+    ({"example": None}, TypeError, "example=.*methods="),
+    ({"backend": "jax"}, ValueError, "backend must be"),
+    ({"backend": "numpy", "device": "cuda"}, ValueError, "backend='numpy', device"),
+    ({"backend": "numpy", "cuda_graphs": True}, ValueError, "cuda_graphs"),
+    ({"restart": True, "in_process": True}, ValueError, "restart=True.*in_process"),
+    ({"methods": ["value"]}, TypeError, "methods must map"),
+    ({"example": None, "methods": {"abs": 0}, "state": 0}, TypeError, "state=.*example="),
+    ({"example": shm_ring.Args(0, state=0), "state": 0}, shm_ring.SpecError, "'state' is taken"),
+    ({"example": shm_ring.Args(0, timeout=0)}, shm_ring.SpecError, "timeout"),
+    ({"example": shm_ring.Ragged(str, max=9), "cuda_graphs": True}, ValueError, "text"),
+    ({"model": torch.nn.Sequential(torch.nn.LazyLinear(2))}, shm_ring.SpecError, "'0.weight'"),
+    ({"model": torch.nn.Linear(4, 2, device="meta")}, shm_ring.SpecError, "'weight'.*meta"),
     ({"params": "theta"}, shm_ring.SpecError, "params"),
 ]
 
@@ -49,7 +61,7 @@ BAD_ARGUMENTS = [
 def test_a_bad_argument_is_refused_by_name_before_anything_starts(
     arguments, error, message, monkeypatch
 ):
-    monkeypatch.delattr("shm_ring.serving.owner._launch.WorkerGroup.start")
+    monkeypatch.delattr("shm_ring.serving.owner._group.WorkerGroup.start")
     with pytest.raises(error, match=message):
         shm_ring.serve(**{"model": torch.neg, "example": ROW, **arguments})
 
@@ -163,6 +175,7 @@ def test_stats():
         clients.pop().close()
         stats = server.stats()
     times = [stats.pop(key) for key in ("queue_time", "copy_time", "forward_time")]
+    assert 0.01 <= stats.pop("latency_p50") <= stats.pop("latency_p99") < PATIENCE
     assert stats == {
         "requests": 4,
         "rows": 7,
@@ -172,5 +185,7 @@ def test_stats():
         "clients_attached": 3,
         "clients_lost": 0,
         "version": 0,
+        "errors": 0,
+        "restarts": 0,
     }
     assert times[0] > 0.005 and times[1] > 0 and 0.01 <= times[2] < PATIENCE

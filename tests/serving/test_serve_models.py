@@ -15,6 +15,7 @@ from serving.models import (
     Gate,
     assert_close,
     batchers,
+    by_value,
     column,
     local,
     mlp,
@@ -81,7 +82,8 @@ FAILURES = {
     "squeezed": (lambda x: x[:, :1].squeeze(), "for 1 rows.*batch-first"),
     "pairwise": (lambda x: x @ x.T, "batch-first"),
     "one field": (lambda x: {"a": x, "b": x[:1]}, "field 'b'.*batch-first"),
-    "array": (lambda x: x.numpy(), "must return tensors.*ndarray"),
+    "strings": (lambda x: {"a": (x, x.numpy().astype(str))}, "output 'a.1' is an array of <U"),
+    "numbers": (lambda x: x[:, 0].tolist(), "output '0' is float .a list is a tuple"),
     "nothing": (lambda x: None, "must return tensors.*NoneType"),
     "sparse": (lambda x: x.to_sparse(), "dense"),
     "exits": (lambda x: exit(3), "SystemExit"),
@@ -137,6 +139,7 @@ def test_an_unpicklable_model_names_the_ways_out_and_works_in_process():
         assert not batchers()
 
 
+@by_value
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_function_brings_its_tensors_to_the_batchers_device(device):
     net = mlp()
@@ -178,8 +181,9 @@ def introspect(device):
 
 
 def draws(seed, device):
-    generator = torch.Generator(device).manual_seed(seed)
-    first = torch.rand((), generator=generator, device=device).item()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        first = torch.rand((), device=device).item()
     return [first, np.random.RandomState(seed).rand(), random.Random(seed).random()]
 
 

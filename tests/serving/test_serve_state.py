@@ -6,7 +6,7 @@ import torch
 from serving.models import DEVICES, Gate, assert_close, column, count, threaded
 
 import shm_ring
-from shm_ring.serving.batcher._buckets import bucket
+from shm_ring.serving.backends._host import bucket
 
 
 def test_masks_add_up_and_wait_for_their_row():

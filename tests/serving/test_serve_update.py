@@ -214,7 +214,7 @@ def test_extra_state_is_the_models_own_copy():
 
     with threaded(Scaled()) as server:
         server.update({"_extra_state": torch.full((4,), 2.0)})
-        server._store.store({"_extra_state": torch.zeros(4)})  # as a sender does before it posts
+        server._sender._store.memory("_extra_state", 0, 0)[:] = 0  # as the next sender does
         assert_close(server.client()(X), 2 * X)
 
 

@@ -1,1 +1,1 @@
-"""What runs a model, and where."""
+"""What runs a model: NumPy, torch on the CPU, or torch with CUDA. `_protocol` says how."""

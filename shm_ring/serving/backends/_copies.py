@@ -12,12 +12,23 @@ from ... import _core
 from ..._records.convert import Array
 
 LARGE_BYTES = 1 << 20
+_SERIAL_ITEMS = 1 << 14  # torch works on so few in the calling thread
 
 
 def copy_in(destination: torch.Tensor, source: torch.Tensor) -> None:
     """Copy to the CPU without torch's thread pool, which a forked sender lacks."""
     if not source.is_cpu:
         destination.copy_(source.detach())
+    elif source.dtype != destination.dtype:
+        plain = source.detach()
+        if not plain.is_contiguous():
+            copy_in(plain := torch.empty(source.shape, dtype=source.dtype, device="cpu"), source)
+        pieces = (
+            tensor.view(-1).chunk(plain.numel() // _SERIAL_ITEMS + 1)
+            for tensor in (destination, plain)
+        )
+        for piece, values in zip(*pieces, strict=True):
+            piece.copy_(values)
     elif not _stream(destination, source):
         np.copyto(_bits(destination), _bits(source))
 

@@ -1,89 +1,105 @@
-"""All that only CUDA runs: streams, events, pinned memory and graph capture."""
+"""The CUDA back end. Its columns are on the device, and its work is on streams of its own."""
 
 # mypy: allow-untyped-calls
-from collections.abc import Callable
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
-from ._devices import Device, Pairs, Run
-
-_WARM_UPS = 3
-
-
-class CudaCopier:
-    """Uploads on a stream of their own, so that they overlap the batch before.
-
-    Downloads stay on the compute stream. They are small, and there they need no `record_stream`
-    and finish before the next replay overwrites a graph's outputs.
-    """
-
-    def __init__(self, uploads: torch.cuda.Stream, compute: torch.cuda.Stream) -> None:
-        self._uploads, self._compute = uploads, compute
-        self._began, self._uploaded, self._computed = (
-            torch.cuda.Event(enable_timing=True) for _ in range(3)
-        )
-        self._downloaded = torch.cuda.Event(enable_timing=True, blocking=True)  # a wait sleeps
-
-    def upload(self, pairs: Pairs) -> None:
-        self._began.record(self._uploads)
-        with torch.cuda.stream(self._uploads):
-            for destination, source in pairs:
-                destination.copy_(source, non_blocking=True)
-        self._uploaded.record(self._uploads)
-        self._compute.wait_event(self._uploaded)
-
-    def download(self, pairs: Pairs) -> None:
-        self._computed.record(self._compute)
-        for destination, source in pairs:
-            # torch would conjugate on the host, before the copy has arrived.
-            destination.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
-        self._downloaded.record(self._compute)
-
-    def done(self) -> bool:
-        return bool(self._downloaded.query())
-
-    def wait(self) -> int:
-        self._downloaded.synchronize()
-        up = self._began.elapsed_time(self._uploaded)
-        down = self._computed.elapsed_time(self._downloaded)
-        return int((up + down) * 1e6)
+from ..._records.convert import Array
+from .._config import WorkerConfig
+from .._objects import reachable
+from ._cuda_graphs import GraphStage
+from ._cuda_stage import EagerStage, time_copies
+from ._protocol import Call, Stage
+from ._torch import TorchBackend, dense
 
 
-class CudaDevice(Device):
-    def __init__(self, where: torch.device) -> None:
-        self.where = torch.device("cuda", where.index or 0)
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
+class CudaBackend(TorchBackend):
+    def __init__(self, config: WorkerConfig, index: int) -> None:
+        super().__init__(config)
+        self.device = torch.device("cuda", index)
         # First of all, or pinning memory would start a context on device 0 too.
-        torch.cuda.set_device(self.where)
-        self._uploads = torch.cuda.Stream(self.where)
-        self._compute = torch.cuda.Stream(self.where)
-        torch.cuda.set_stream(self._compute)
-        self._pool = torch.cuda.graph_pool_handle()
+        torch.cuda.set_device(self.device)
+        # The model's stream, which is a side stream as a capture needs, and one for each stage.
+        self._streams = [torch.cuda.Stream(self.device) for _ in range(3)]
+        self._stages: list[Any] = []
 
-    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        torch.cuda.set_stream(self._streams[0])
+        default = self.device if self.config.settings["on_cuda"] else contextlib.nullcontext()
+        with super().running(), default:
+            try:
+                yield
+            finally:
+                try:
+                    self.synchronize()
+                except RuntimeError:
+                    # On a ruined device, freeing pinned memory or a graph aborts the process.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._stages))
 
-    def copier(self) -> CudaCopier:
-        return CudaCopier(self._uploads, self._compute)
+    def build(self, source: Any) -> Any:
+        model = super().build(source)
+        for part, _ in reachable(model):
+            if isinstance(part, torch.nn.RNNBase):  # one that a function closes over, too
+                part.flatten_parameters()
+        return model
 
-    def capture(self, run: Run, refill: Callable[[], None]) -> Run:
-        # The compute stream is a side stream, as warm-up and capture both need.
-        for _ in range(_WARM_UPS):
-            refill()
-            run()
-        graph = torch.cuda.CUDAGraph()
-        # The graphs can share a pool, because each one's outputs are downloaded before the next
-        # replay. With "thread_local", another thread's allocation does not break the capture.
-        with torch.cuda.graph(
-            graph, pool=self._pool, stream=self._compute, capture_error_mode="thread_local"
-        ):
-            outputs = run()
+    def _generators(self) -> list[torch.Generator]:
+        return [torch.default_generator, torch.cuda.default_generators[self.device.index]]
 
-        def replay() -> list[torch.Tensor]:
-            graph.replay()
-            return outputs
+    def column(self, array: Array) -> Any:
+        return torch.from_numpy(array).to(self.device)
 
-        return replay
+    wrap: Any = staticmethod(lambda column: column.detach())
+
+    def unwrap(self, output: Any) -> tuple[Any, np.dtype[Any]]:
+        if not isinstance(output, torch.Tensor) or output.is_cpu:
+            return super().unwrap(output)
+        # A copy between devices waits for the source's stream, and so brings it into our order.
+        # torch would conjugate on the host, before the download has arrived.
+        tensor = dense(output).detach().to(self.device).resolve_conj().resolve_neg()
+        return tensor, _numpy_dtype(tensor.dtype)
+
+    def take(self, table: Any, rows: Any) -> Any:
+        return table.index_select(0, rows)
+
+    def put(self, table: Any, rows: Any, column: Any) -> None:
+        if isinstance(column, np.ndarray):
+            column = self.column(column.copy())
+        table.index_copy_(0, rows, column)
+
+    def to_host(self, column: Any) -> Array:
+        array: Array = column.numpy(force=True)
+        return array
+
+    def stages(self, calls: list[Call], max_batch: int) -> list[Stage]:
+        compute, *streams = self._streams
+        kind = GraphStage if self.config.cuda_graphs else EagerStage
+        cost = time_copies(compute)
+        self._stages += [kind(calls, max_batch, stream, compute, cost) for stream in streams]
+        return list(self._stages)
+
+    def warm(self, stages: list[Stage], calls: list[Call], max_batch: int) -> None:
+        if not self.config.cuda_graphs:
+            super().warm(stages, calls, max_batch)
+            return
+        # No two graphs run at once, and each downloads its own outputs, so all can share a pool.
+        pool = torch.cuda.graph_pool_handle()
+        graphs = [stage.capture(calls, pool) for stage in self._stages]
+        for stage, captured in zip(self._stages, graphs, strict=True):
+            stage.graphs = captured
 
     def synchronize(self) -> None:
-        self._uploads.synchronize()
-        self._compute.synchronize()
+        for stream in self._streams:
+            stream.synchronize()

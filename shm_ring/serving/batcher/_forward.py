@@ -1,95 +1,111 @@
 """One call of the model: from a batch's columns to its reply's, with state and params between."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..._errors import SpecError
-from ..._records.example import read_example
 from ..._records.spec import Spec
-from .._config import WorkerConfig
-from ..backends._tensors import OutputChecker, repeated, tensors_of
-from ._memory import ClientState
+from .._config import Method
+from ..backends._host import shape_of
+from ..backends._protocol import Backend
+from ._outputs import OutputChecker, has_dataclass, spec_of, with_lengths, without_dataclasses
+from ._state import ClientState
+
+_SHORT = 5  # the length of the dry run that is not at the longest
 
 
 class Forward:
-    """Takes a tensor for each field of the request and, if there is a `memory`, the positions."""
+    """A `Call` of one method. It makes its dry runs when it is made."""
 
     reply: Spec
-    _reply_layout: OutputChecker
+    _checker: OutputChecker
 
-    def __init__(self, model: Any, config: WorkerConfig, device: torch.device) -> None:
-        self.model = model
-        self.request = config.request.spec
-        self.memory = ClientState(config, device) if config.state or config.params else None
-        # One row of each column, for whatever is not a client's request.
-        self.filler = tensors_of(config.request, device)
-        if self.memory:
-            self.filler.append(torch.tensor(self.memory.scratch, device=device))
+    def __init__(
+        self, backend: Backend, model: Any, method: Method, memory: ClientState | None
+    ) -> None:
+        self.number, self.memory = method.number, memory
+        self._backend, self._wrap = backend, backend.wrap
+        self._function = backend.method(model, method.name) if method.name else model
+        self._request = request = method.request.spec
+        self._is_bare = request.tree is None and not (memory or request.fields[0].is_text)
+        self._has_dataclass = False
+        self.inputs = (*request.fields, *(memory.fields if memory else ()))
+        self.filler = [*method.request.values, *(memory.filler if memory else ())]
+        if memory and memory.state:
+            self._state_checker = OutputChecker(backend, "state", memory.state.spec)
+        try:
+            self._dry_run()
+        except Exception as error:
+            example = f"methods[{method.name!r}]" if method.name else "example="
+            how = "as their arguments" if request.takes_args else "as one argument"
+            error.add_note(
+                f"This was a dry run on the values of {example}. The model gets them {how}, with "
+                "a leading axis and the example's own dtypes: "
+                + ", ".join(map(str, request.fields[:8]))
+            )
+            raise
 
-    def __call__(self, columns: list[torch.Tensor]) -> list[torch.Tensor]:
-        rows = columns[0].shape[0]
-        output, state = self._call_model(columns)
-        replies = self._reply_layout.check(output, rows)
-        memory = self.memory
-        if memory and memory.state and memory.state_layout:
+    def __call__(self, columns: Sequence[Any], rows: int, length: int) -> list[Any]:
+        if self._is_bare:
+            output, state = self._function(self._wrap(columns[0])), None
+        else:
+            output, state = self._call_model(columns)
+        if self._has_dataclass:
+            output, state = without_dataclasses((output, state))
+        replies = self._checker.check(output, rows, length)
+        if (memory := self.memory) and memory.state:
             # Last, so that any error leaves the state unchanged.
-            memory.state.put(columns[-1], memory.state_layout.check(state, rows))
+            memory.state.put(columns[-1], self._state_checker.check(state, rows, 0))
         return replies
 
-    def _call_model(self, columns: list[torch.Tensor]) -> tuple[Any, Any]:
-        inputs = columns[0] if self.request.tree is None else self.request.unflatten(columns)
-        memory = self.memory
-        if memory is None:
-            return self.model(inputs), None
-        extras = {"params": memory.params.take(columns[-1])} if memory.params else {}
-        if not memory.state:
-            return self.model(inputs, **extras), None
-        result = self.model(inputs, state=memory.state.take(columns[-1]), **extras)
+    def _call_model(self, columns: Sequence[Any]) -> tuple[Any, Any]:
+        request, memory, wrap = self._request, self.memory, self._wrap
+        count = len(request.fields)
+        inputs = request.unflatten([c if type(c) is list else wrap(c) for c in columns[:count]])
+        args, kwargs = (inputs.args, {**inputs.kwargs}) if request.takes_args else ((inputs,), {})
+        if memory and memory.params:
+            kwargs["params"] = memory.params.take(columns[count])
+        if not (memory and memory.state):
+            return self._function(*args, **kwargs), None
+        result = self._function(*args, state=memory.state.take(columns[-2]), **kwargs)
         if not isinstance(result, tuple | list) or len(result) != 2:
             got = type(result).__name__
             raise SpecError(f"with state=, the model must return (output, state), got {got}")
         return result[0], result[1]
 
-    def restore_filler(self) -> None:
-        """Keep the filler's state at its default, or a step count in it would grow for ever."""
-        if self.memory and self.memory.state:
-            self.memory.state.restore_one(self.memory.scratch)
+    def _dry_run(self) -> None:
+        """Learn the reply's layout, and try it at two batch sizes."""
+        config, longest = self._backend.config, self._request.max_length
+        # One row shows up a careless squeeze(), but batch norm cannot train on it.
+        other_size = 1 if config.eval or config.max_batch in (1, 2) else 3
+        self.reply = self._learn(_SHORT)
+        if any(field.ragged for field in self.inputs):
+            lengths = self._length(_SHORT), longest
+            self.reply = with_lengths(self.reply, self._learn(None), lengths)
+        self._checker = OutputChecker(self._backend, "output", self.reply)
+        for rows in other_size, 2:
+            self(self._examples(rows, _SHORT), rows, self._length(_SHORT))
 
-    def survey(self, sizes: tuple[int, int]) -> Spec:
-        """Learn the reply's layout from dry runs at two batch sizes."""
-        try:
-            return self._dry_run(sizes)
-        except Exception as error:
-            fields = ", ".join(map(str, self.request.fields[:8]))
-            error.add_note(
-                "This was a dry run on the values of example=. The model gets them as one "
-                f"argument, with a leading axis and the example's own dtypes: {fields}"
-            )
-            raise
+    def _learn(self, length: int | None) -> Spec:
+        result = self._call_model(self._examples(2, length))
+        spec = spec_of(self._backend, result[0])
+        self._has_dataclass = has_dataclass(result)
+        return spec
 
-    def _dry_run(self, sizes: tuple[int, int]) -> Spec:
-        output, _ = self._call_model([repeated(row, sizes[0]) for row in self.filler])
-        self.reply = read_example("the model's output", _blank_row(output)).spec
-        self._reply_layout = OutputChecker("output", self.reply)
-        self._reply_layout.check(output, sizes[0])
-        for rows in reversed(sizes):
-            self([repeated(row, rows) for row in self.filler])
-            self.restore_filler()
-        return self.reply
+    def _length(self, wanted: int | None, most: int | None = None) -> int:
+        """None is the longest, and any other is shorter than that if it can be."""
+        most = self._request.max_length if most is None else most
+        return most if wanted is None or most <= 1 else min(wanted, most - 1)
 
-
-def _blank_row(output: Any) -> Any:
-    """Return an example of one row, nested as the batch is."""
-    if isinstance(output, Mapping):
-        return {key: _blank_row(value) for key, value in output.items()}
-    if isinstance(output, tuple | list):
-        rows = [_blank_row(value) for value in output]
-        return output._make(rows) if hasattr(output, "_make") else tuple(rows)
-    if not isinstance(output, torch.Tensor):
-        got = type(output).__name__
-        raise SpecError(f"the model must return tensors, or dicts and tuples of them, got {got}")
-    dtype = torch.float32 if output.dtype is torch.bfloat16 else output.dtype
-    return np.broadcast_to(torch.zeros((), dtype=dtype).numpy(), tuple(output.shape[1:]))
+    def _examples(self, rows: int, length: int | None) -> list[Any]:
+        columns: list[Any] = []
+        for field, value in zip(self.inputs, self.filler, strict=True):
+            if field.is_text:
+                columns.append([value * self._length(length, field.max)] * rows)
+            else:
+                array = np.empty(shape_of(field, rows, self._length(length)), field.dtype)
+                array[...] = value
+                columns.append(self._backend.column(array))
+        return columns

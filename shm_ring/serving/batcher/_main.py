@@ -1,69 +1,80 @@
-"""The batcher process's entry point. `_launch` starts it."""
+"""The batcher process's entry point. `owner._workers` starts it."""
 
 import contextlib
+import logging
+import logging.handlers
 import os
+import signal
 import sys
 import threading
-import time
+import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from ..._transport import segment as _segment
+from ... import _core
+from .._config import JOB_SIGNALS
+from ..backends._protocol import Backend
+from ._worker import work
+
+
+class _Link(logging.handlers.QueueHandler):
+    """Carries the start-up's messages, and the log records of any thread."""
+
+    def __init__(self, descriptor: int) -> None:
+        logging.Handler.__init__(self)
+        self._connection, self._pid = Connection(descriptor), os.getpid()
+        self._sending = threading.RLock()
+        self.recv = self._connection.recv
+
+    def send(self, message: Any) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        plain = str | int | float | None  # the owner may not have the classes of the rest
+        fields = {key: v if isinstance(v, plain) else str(v) for key, v in vars(record).items()}
+        if os.getpid() == self._pid:
+            with contextlib.suppress(OSError):
+                self.send(logging.makeLogRecord(fields))
+
+    def forward_logs(self, levels: dict[str, int], owner_has_handlers: bool) -> None:
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
+        if owner_has_handlers:
+            logging.getLogger().addHandler(self)
+        else:  # which leaves the model free to call basicConfig()
+            logging.lastResort = self
 
 
 def main() -> NoReturn:
-    owner, connection_fd, model_fd = map(int, sys.argv[1:4])
+    owner, link_fd, model_fd, memfd = map(int, sys.argv[1:5])
     del sys.argv[1:]
-    threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
+    _core.tie_to_owner(owner, bytes(JOB_SIGNALS))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+    for descriptor in link_fd, model_fd, memfd:
+        os.set_inheritable(descriptor, False)
 
-    import torch
-
-    from ._worker import work
-
-    def load(device: torch.device) -> Any:
-        def place(storage: Any, tag: str) -> Any:
-            # A module is moved later, but that reaches neither the tensors that a function closes
-            # over nor a plain attribute that was on a GPU.
-            where = str(device) if config.source == "function" or tag != "cpu" else "cpu"
-            return torch.serialization.default_restore_location(storage, where)  # type: ignore[no-untyped-call]
-
+    def load(backend: Backend) -> Any:
         # Opened anew, because the other batchers share the inherited descriptor's offset.
         with open(f"/proc/self/fd/{model_fd}", "rb") as file:
             os.close(model_fd)
-            return torch.load(file, map_location=place, weights_only=False)
+            return backend.unpickle(file)
 
-    os.set_inheritable(connection_fd, False)
-    connection = Connection(connection_fd)
+    link, status = _Link(link_fd), 0
     try:
-        config, precision = connection.recv()
-        torch.set_float32_matmul_precision(precision)
-        work(connection, config, load, keep=_channels.append)
+        config, logs = link.recv()
+        link.forward_logs(*logs)
+        work(link, config, load, memfd)
+    except EOFError:
+        status = 1
     except BaseException as error:
-        if not isinstance(error, EOFError):
-            sys.excepthook(type(error), error, error.__traceback__)
-        _leave(1)
-    _leave(0)
-
-
-_channels: list[_segment.Segment] = []
-
-
-def _end_with(owner: int) -> None:
-    """End this process when the owner has gone, even if the model hangs.
-
-    PR_SET_PDEATHSIG would fire when the owner's launching thread ends, and forked actors would keep
-    a pipe open.
-    """
-    while os.getppid() == owner:
-        time.sleep(0.1)
-    _leave(1, flush=False)
-
-
-def _leave(status: int, flush: bool = True) -> NoReturn:
-    """Exit without torch's slow teardown, and remove the segment of an owner that was killed."""
-    for segment in _channels:
-        segment.core.unlink_if_orphaned()
-    for stream in (sys.stdout, sys.stderr) if flush else ():
+        status = error.code if isinstance(error, SystemExit) and type(error.code) is int else 1
+        sys.excepthook(type(error), error, error.__traceback__)
+        with contextlib.suppress(OSError):
+            link.send(traceback.format_exception_only(error)[0].strip())
+    for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(status)
+    while os.getppid() != owner:  # another thread is about to clean up after it
+        signal.pause()
+    os._exit(status)  # without torch's slow teardown

@@ -1,104 +1,172 @@
-"""The batcher's loop, for the CPU and CUDA alike. It does no Python work per request."""
+"""The batcher's loop, for every back end. It does no Python work per request."""
 
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
-import torch
+import numpy as np
 
+from ..._records.convert import Array
 from ..._transport.batcher import Batcher, describe
-from ..backends._devices import Device
-from ..backends._weights import WeightStore
+from ..backends._protocol import Backend, Stage
 from ._forward import Forward
-from ._stage import Stage
 
-# While a batch is on the device, how long to look for the next before asking the device again.
-_POLL = 50e-6
+# A batch on the device is watched without a pause from this long before it is due until this long
+# after. Even the shortest sleep is about this long.
+_SPIN = 150e-6
+
+
+class Station:
+    """A stage, with what the loop knows of the batch in it."""
+
+    call: Forward
+    rows = length = 0
+    started_at = 0.0  # or 0 while it waits for the other stage
+
+    def __init__(self, index: int, stage: Stage, calls: list[Forward], batcher: Batcher) -> None:
+        self.index, self.stage = index, stage
+        self.positions = np.empty(batcher._max_batch, np.int64)
+        self.flags = np.zeros(batcher._max_batch, np.uint8)
+        self.added: list[Array] = []
+        for call in calls:
+            columns: list[Any] = stage.columns(call)
+            requested = len(columns) - (len(call.memory.fields) if call.memory else 0)
+            batcher._bind(index, columns[:requested], self.positions, self.flags, call.number)
+            self.added += [column.view(np.int64) for column in columns[requested:]]
 
 
 class Pipeline:
-    """With a device that copies, batch k + 1 is gathered and uploaded while batch k runs."""
+    """With two stages, batch k + 1 is gathered and uploaded while batch k runs."""
 
     def __init__(
         self,
         batcher: Batcher,
-        device: Device,
-        forward: Forward,
-        run: Callable[[list[torch.Tensor]], list[torch.Tensor]],
-        store: WeightStore,
+        backend: Backend,
+        calls: list[Forward],
+        stages: list[Stage],
+        update: Callable[[], None],
     ) -> None:
-        self.batcher = batcher
-        self._device, self._forward, self._run, self._store = device, forward, run, store
-        self._version = 0
-        self._free = [Stage(0, batcher, device, forward)]
-        if self._free[0].copier:
-            self._free.append(Stage(1, batcher, device, forward))
-        self._busy: deque[Stage] = deque()  # a stage is freed only once its copies are done
-        device.synchronize()
+        self._batcher, self._backend, self._update = batcher, backend, update
+        self._calls = {call.number: call for call in calls}
+        self._memory = calls[0].memory
+        varies = len(calls) > 1 or any(field.ragged for field in calls[0].inputs)
+        self._same = None if varies else (calls[0].number, 0, ())
+        self._free = [Station(i, stage, calls, batcher) for i, stage in enumerate(stages)]
+        self._busy: deque[Station] = deque()
+        self._durations: dict[Any, float] = {}  # on the device, by call and rough size
 
     def run(self) -> None:
         """Serve until the channel ends, which raises `Closed` or `PeerDied`."""
-        free, busy, gather = self._free, self._busy, self.batcher._gather
+        free, busy, gather = self._free, self._busy, self._batcher._gather
         while True:
             rows, needed = gather(free[-1].index, self._patience() if busy else None)
             if rows:
                 self._launch(rows)
-            while busy and (needed or not free or self._is_done(busy[0])):
-                self._finish()
+            while busy and (self._finish() or needed or not free):
+                if busy and (needed or not free) and (pause := self._patience()):
+                    time.sleep(pause)
             if needed:
                 self._attend()
 
     def _patience(self) -> float:
-        """Ask less often as a batch runs on, which makes its replies at most a sixteenth late."""
-        return max(_POLL, (time.monotonic() - self._busy[0].launched_at) / 16)
+        """Return how long the oldest batch may be left alone.
 
-    def _launch(self, rows: int) -> None:
-        stage = self._free.pop()
-        try:
-            if memory := self._forward.memory:
-                memory.apply_resets(stage.positions[:rows], stage.flags[:rows])
-            stage.download(self._run(stage.upload(rows)), rows)
-        except Exception as error:
-            self._fail(stage, error)
-        else:
-            stage.launched_at = time.monotonic()
-            self._busy.append(stage)
+        One that is overdue is asked about less and less often, and is at most a sixteenth late.
+        """
+        station = self._busy[0]
+        age = time.monotonic() - station.started_at
+        early = self._durations.get(self._kind(station), 0.0) - age
+        if early > _SPIN:
+            return early / 2
+        return 0.0 if early > -_SPIN or age < 8 * _SPIN else age / 16
 
     @staticmethod
-    def _is_done(stage: Stage) -> bool:
-        try:
-            return stage.done()
-        except RuntimeError:  # the device failed, and _finish() will tell the clients
-            return True
+    def _kind(station: Station) -> Any:
+        return station.call.number, (station.rows * max(station.length, 1)).bit_length()
 
-    def _finish(self) -> None:
-        stage = self._busy.popleft()
+    def _launch(self, rows: int) -> None:
+        station = self._free.pop()
+        number, length, texts = self._same or self._batcher._gathered(station.index)
+        station.call = call = self._calls[number]
+        station.rows, station.length, station.started_at = rows, length, 0.0
         try:
-            replies, copy_ns = stage.replies()
+            if call.memory:
+                call.memory.locate(station.positions[:rows], station.flags[:rows], station.added)
+            station.stage.upload(call, rows, length, texts)
+            replies = None if self._busy and station.stage.is_serial else self._start(station)
         except Exception as error:
-            self._fail(stage, error)
+            self._fail(station, error)
         else:
-            self.batcher._scatter(stage.index, replies, copy_ns)
-            self._free.append(stage)
+            self._busy.append(station) if replies is None else self._answer(station, replies)
 
-    def _fail(self, stage: Stage, error: Exception) -> None:
-        """Tell the batch's clients, and go on unless the device is ruined, as by an assert."""
-        self.batcher._fail(stage.index, describe(error))
+    @staticmethod
+    def _start(station: Station) -> list[Array] | None:
+        if (replies := station.stage.start()) is None:
+            station.started_at = time.monotonic()
+        return replies
+
+    def _finish(self) -> bool:
+        """Answer the oldest batch if it is done, once the next has been set going."""
+        busy = self._busy
+        station = busy[0]
         try:
-            self._device.synchronize()
-        except Exception:
-            for other in self._busy:
-                self.batcher._fail(other.index, describe(error))
+            if not station.stage.done():
+                return False
+            now = time.monotonic()
+            if len(busy) > 1:
+                if not busy[1].started_at:
+                    self._start(busy[1])
+                busy[1].started_at = now
+        except Exception as error:
+            self._end_if_ruined(error)
             raise
-        self._free.append(stage)
+        busy.popleft()
+        self._answer(station, station.stage.replies())
+        # Falling at once and rising slowly errs on the side of looking early.
+        took, usual = now - station.started_at, self._durations.get(self._kind(station), 0.0)
+        self._durations[self._kind(station)] = min(took, usual + (took - usual) / 4)
+        return True
+
+    def _answer(self, station: Station, replies: list[Array]) -> None:
+        if memory := station.call.memory:
+            memory.commit(station.positions[: station.rows])
+        self._batcher._scatter_fields(station.index, replies, station.stage.copy_ns)
+        self._free.append(station)
+
+    def _fail(self, station: Station, error: Exception) -> None:
+        """Run the batch's halves again, until the requests that the model fails on stand alone."""
+        self._busy.append(station)
+        self._end_if_ruined(error)
+        self._busy.pop()
+        if not self._batcher._split(station.index):
+            self._batcher._fail(station.index, describe(error))
+        self._free.append(station)
+
+    def _end_if_ruined(self, error: Exception) -> None:
+        """After an assert on the device, say, this process can do no more."""
+        try:
+            self._backend.synchronize()
+        except Exception:
+            summary = str(error).partition("\n")[0]
+            ruin = DeviceError(
+                f"{self._backend.device} can do no more in this process ({summary}); "
+                "serve(restart=True) would start another"
+            )
+            ruin.__cause__ = error
+            # A successor runs the open requests again.
+            for station in () if self._backend.config.restart else self._busy:
+                self._batcher._fail(station.index, describe(ruin))
+            raise ruin from error
 
     def _attend(self) -> None:
         """Run control requests and an update between batches, so that none spans two versions."""
-        memory = self._forward.memory
-        while memory and (control := self.batcher._next_control()):
-            self.batcher._answer_control(memory.run_control(*control))
-        if (posted := self._store.posted()) != self._version:
-            self._store.load(self._forward.model)
-            self._device.synchronize()
-            self.batcher._adopt(posted)
-            self._version = posted
+        memory = self._memory
+        while memory and (control := self._batcher._next_control()):
+            self._batcher._answer_control(memory.run_control(*control))
+            self._backend.synchronize()
+        self._update()
+
+
+class DeviceError(RuntimeError):
+    """The device is unusable."""

@@ -1,122 +1,106 @@
 """A batcher's life, in a process or a thread: build the model, try it, join the channel, serve."""
 
 import contextlib
-import random
+import functools
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-import torch
-
+from ... import _core
 from ..._errors import Closed, PeerDied, RemoteError
 from ..._transport import segment as _segment
 from ..._transport.batcher import Batcher, describe
-from ..._transport.segment import Segment
-from .._config import ChannelAddress, ModelSignature, WorkerConfig
-from ..backends import _open
-from ..backends._weights import WeightStore, list_weights
-from ._buckets import Bucketed
+from .._config import ChannelAddress, ModelSignature, Seated, WorkerConfig
+from .._objects import Snapshot
+from ..backends._open import open_backend
+from ..backends._protocol import Backend, Call
 from ._forward import Forward
 from ._pipeline import Pipeline
+from ._state import ClientState
+from ._updates import Updater, list_weights
+
+_SNAPSHOT_BYTES = 256 << 20
 
 
-def work(
-    connection: Connection,
-    config: WorkerConfig,
-    load: Callable[[torch.device], Any],
-    keep: Callable[[Segment], None] = lambda segment: None,
-) -> None:
-    with connection, torch.no_grad():
+class Link(Protocol):
+    """To the owner."""
+
+    def send(self, message: Any, /) -> None: ...
+
+    def recv(self) -> Any: ...
+
+
+def work(link: Link, config: WorkerConfig, load: Callable[[Backend], Any], memfd: int) -> None:
+    """Serve until the channel ends. An error at start-up goes to the owner, and later ones rise."""
+    with contextlib.ExitStack() as stack:
         try:
-            pipeline = _start(connection, config, load, keep)
-            connection.send(None)
+            backend = open_backend(config)
+            stack.enter_context(backend.running())
+            pipeline = _start(link, backend, load, memfd, stack)
         except BaseException as error:
             with contextlib.suppress(OSError):  # the owner has given up
-                connection.send(RemoteError(describe(error).decode(errors="replace")))
+                link.send(RemoteError(describe(error).decode(errors="replace")))
+            stack.__exit__(type(error), error, None)  # so that its seat is left as failed
             return
-        connection.close()
-        with contextlib.suppress(Closed, PeerDied), pipeline.batcher:
+        with contextlib.suppress(Closed, PeerDied):
             pipeline.run()
 
 
 def _start(
-    connection: Connection,
-    config: WorkerConfig,
-    load: Callable[[torch.device], Any],
-    keep: Callable[[Segment], None],
+    link: Link,
+    backend: Backend,
+    load: Callable[[Backend], Any],
+    memfd: int,
+    stack: contextlib.ExitStack,
 ) -> Pipeline:
-    torch.get_num_threads()  # a thread's first use of torch would undo the next line
-    torch.set_num_threads(config.threads)
-    device = _open.open_device(config.device)
-    model = _build(config, load(device.where), device.where)
-    forward = Forward(model, config, device.where)
-    with _buffers_kept(model, config):
-        # One row shows up a careless squeeze(), but batch norm cannot train on it.
-        reply = forward.survey((2, 1) if config.eval or config.max_batch in (1, 2) else (2, 3))
-    connection.send(ModelSignature(reply, list_weights(model)))
+    config = backend.config
+    model = backend.build(load(backend))
+    if not callable(model) and config.methods[0].number == 0:
+        raise TypeError(f"factory returned {type(model).__name__}, which is not callable")
+    memory = ClientState(backend) if config.state or config.params else None
+    without_trace = functools.partial(_without_trace, backend, model, [])
+    with without_trace():
+        calls = [Forward(backend, model, m, None if m.number else memory) for m in config.methods]
+    link.send(ModelSignature([call.reply for call in calls], *list_weights(backend, model)))
 
-    invitation: ChannelAddress = connection.recv()
-    segment = _segment.attach(invitation.name)  # its own mapping, so as not to keep the owner's
-    if segment.info.id != invitation.identity:
+    address: ChannelAddress = link.recv()
+    segment = _segment.attach(address.name)  # its own mapping, so as not to keep the owner's
+    if segment.info.id != address.identity:
         raise Closed("the server was closed while it started")
-    keep(segment)
-    store = WeightStore(segment)
-    if invitation.equalise and store.weights:
-        store.load(model) if config.index else store.store(model.state_dict())
-    batcher = Batcher._on(segment, config.index, config.max_batch, config.max_wait)._seat()
-    with _buffers_kept(model, config):
-        run = Bucketed(forward, device, batcher._max_batch) if config.cuda_graphs else forward
-    pipeline = Pipeline(batcher, device, forward, run, store)
+    if not config.in_process:
+        _core.unlink_with_owner(segment.core)
+    updater = Updater(backend, model, segment, memfd)
+    updater.publish() if address.equalise and not config.index else updater.catch_up()
+    settings = config.index, config.max_batch, config.max_wait, config.cuda_graphs
+    batcher = stack.enter_context(Batcher._on(segment, *settings))
+    updater.announce(batcher)
+    plain = list[Call](calls)
+    stages = backend.stages(plain, batcher._max_batch)
+
+    def warm() -> None:
+        with without_trace():
+            backend.warm(stages, plain, batcher._max_batch)
+
+    if backend.needs_warming():
+        warm()
+    backend.synchronize()
     if config.seed is not None:
-        _seed(config.seed + config.index)
+        backend.seed(config.seed + config.index)
+    apply = functools.partial(updater.apply, batcher, warm if config.cuda_graphs else None)
+    pipeline = Pipeline(batcher, backend, calls, stages, apply)
+    link.send(Seated(address.is_successor and batcher._inherit()))
+    link.recv()
     return pipeline
 
 
-def _build(config: WorkerConfig, source: Any, device: torch.device) -> Any:
-    model = source
-    if config.source == "factory":
-        with torch.enable_grad(), _seeded(config.build_seed, device):
-            model = source(device)
-        if not callable(model):
-            raise TypeError(f"factory returned {type(model).__name__}, which is not callable")
-    if isinstance(model, torch.nn.Module):
-        model.to(device).train(not config.eval)
-    return model
-
-
-def _seed(seed: int) -> None:
-    torch.manual_seed(seed)
-    _seed_host(seed)
-
-
-def _seed_host(seed: int) -> None:
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
 @contextlib.contextmanager
-def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Seed the generators for a while, and then let them go on from where they were."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    with contextlib.ExitStack() as stack:
-        if seed is not None:
-            for generator in generators:
-                stack.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
-            stack.callback(np.random.set_state, np.random.get_state())
-            stack.callback(random.setstate, random.getstate())
-            _seed_host(seed)
-        yield
-
-
-@contextlib.contextmanager
-def _buffers_kept(model: Any, config: WorkerConfig) -> Iterator[None]:
-    """Keep trial runs out of a training-mode module's running statistics."""
-    training = isinstance(model, torch.nn.Module) and not config.eval
-    saved = {name: buffer.clone() for name, buffer in model.named_buffers()} if training else {}
-    yield
-    for name, value in saved.items():
-        model.get_buffer(name).copy_(value)
+def _without_trace(backend: Backend, model: Any, displaced: list[Any]) -> Iterator[None]:
+    """Undo what trial runs do to the model's buffers, attributes and random generators."""
+    config = backend.config
+    before = Snapshot(model, budget=_SNAPSHOT_BYTES, shared=config.in_process)
+    try:
+        with backend.generators_kept():
+            yield
+    finally:
+        before.restore()
+    if config.cuda_graphs:
+        displaced[:] = before.displaced

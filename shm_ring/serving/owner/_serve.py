@@ -1,28 +1,34 @@
 """`serve`: checks its arguments, starts the batchers, and makes the channel between them."""
 
+import os
 import secrets
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from ... import _checks
-from ..._errors import RemoteError
+from ..._errors import SpecError
 from ..._records.example import Example, read_example
 from ..._transport.channel import create_channel
 from ..._transport.segment import Segment
-from .._config import ChannelAddress, ModelSignature, WorkerConfig
+from .._config import ChannelAddress, Method, ModelSignature, WorkerConfig
+from .._objects import is_module
+from .._store import Manifest, head_bytes, write_head
+from ..backends import _open
+from ..backends._protocol import Library
+from ._group import WorkerGroup
 from ._server import Server
 
 if TYPE_CHECKING:
     import torch
 
-    from ._launch import WorkerGroup
-
 
 def serve(
-    model: Callable[..., Any] | None = None,
+    model: Any = None,
     *,
-    example: Any,
-    factory: "Callable[[torch.device], Callable[..., Any]] | None" = None,
+    example: Any = None,
+    methods: Mapping[str, Any] | None = None,
+    factory: Callable[[Any], Any] | None = None,
+    backend: Literal["torch", "numpy"] = "torch",
     device: "str | torch.device | Sequence[str | torch.device]" = "auto",
     clients: int = 64,
     rows: int | None = None,
@@ -32,6 +38,7 @@ def serve(
     state: Any = None,
     params: Any = None,
     in_process: bool = False,
+    restart: bool = False,
     cuda_graphs: bool = False,
     seed: int | None = None,
     threads: int = 1,
@@ -46,10 +53,13 @@ def serve(
     (2,)
 
     Args:
-        model: An `nn.Module`, or a function from a batch of tensors to a batch of tensors.
+        model: Whatever can be called on a batch: an `nn.Module`, a method of one, or a function.
             A batcher process gets a copy, with its tensors on `device`.
-        example: One row of a request (see `Ring`). The dry runs and padding use its values.
+        example: One row of a request (see `Ring`), or `Args` of several. A field may be `Ragged`.
+            The dry runs and padding use its values.
+        methods: More methods of the model to serve, each with its example; see `Client.methods`.
         factory: In place of `model`: `factory(device)` builds it inside the batcher.
+        backend: With `"numpy"` the model takes NumPy arrays, and nothing imports torch.
         device: `"auto"` (CUDA if there is one), a device, or a list with one batcher each.
         clients: How many clients can be attached at once.
         rows: If set, each request and reply has a leading axis of 0 to this many rows.
@@ -60,11 +70,12 @@ def serve(
             `output, state = model(obs, state=state)`, batch-first.
         params: One row's default parameters. The call gains `params=`, batch-first.
         in_process: Run the batcher as a thread of this process, in its CUDA context.
+        restart: Start a batcher again when it dies, while its callers wait.
         cuda_graphs: Pad each batch to a power of two and replay a captured graph. A graph freezes
             the model's Python logic. On the CPU this only pads.
         seed: Seeds torch, NumPy and `random` in the batcher, plus its index in `device`.
             With `in_process=True` those generators are this process's own.
-        threads: The batcher's torch threads.
+        threads: The batcher's torch threads, or with NumPy its BLAS and OpenMP threads.
         eval: Put a module in eval mode, or else in training mode.
 
     Raises:
@@ -73,96 +84,125 @@ def serve(
     if (model is None) == (factory is None):
         raise TypeError("serve() takes either a model or factory=")
     source = factory if model is None else model
-    if not callable(source):
+    if not callable(source) and (model is None or example is not None):
         which = "factory" if model is None else "model"
         raise TypeError(f"{which} must be callable, got {type(source).__name__}")
     lanes, most_rows = _checks.seats(clients, rows)
     if name is not None:
         _checks.segment_name(name)
-    _require_torch()
-    from torch.nn import Module
-
-    from ..backends._devices import check_devices
-    from ._launch import WorkerGroup
-
-    devices = check_devices(device)
+    library = _open.library(backend)
+    devices = library.check_devices(device)
+    library.check_model(model)
     if seed is not None:
         seed = _checks.count("seed", seed, 2**63 - 1, least=0)
-    is_module = isinstance(model, Module)
+    must_agree = len(devices) > 1 or bool(restart)
     config = WorkerConfig(
         index=0,
+        backend=backend,
         device="",
-        source="factory" if factory is not None else "module" if is_module else "function",
-        request=_read("example", example),
-        state=None if state is None else _read("state", state),
-        params=None if params is None else _read("params", params),
+        source="factory" if model is None else "module" if is_module(model) else "function",
+        methods=_read_methods(library, example, methods),
+        state=None if state is None else _read(library, "state", state),
+        params=None if params is None else _read(library, "params", params),
         positions=-(-lanes // len(devices)) * max(most_rows, 1),
         max_batch=_checks.max_batch(max_batch, most_rows),
         max_wait=_checks.seconds("max_wait", max_wait),
         cuda_graphs=bool(cuda_graphs),
         seed=seed,
-        build_seed=secrets.randbits(63) if seed is None and len(devices) > 1 else seed,
+        build_seed=secrets.randbits(63) if seed is None and must_agree else seed,
         threads=_checks.count("threads", threads, 1024),
         eval=bool(eval),
+        in_process=bool(in_process),
+        restart=bool(restart),
+        settings=library.settings(),
     )
-    workers, segment = WorkerGroup(), None
+    _check_combination(config)
+    configs = [config._replace(index=i, device=each) for i, each in enumerate(devices)]
+    workers, segment = WorkerGroup(configs), None
     try:
-        configs = [config._replace(index=i, device=each) for i, each in enumerate(devices)]
-        workers.start(source, configs, in_process)
-        segment = _open_channel(workers, config, name, lanes, most_rows)
-        workers.invite(
-            ChannelAddress(segment.name, segment.info.id, model is None and len(configs) > 1)
-        )
+        workers.start(source, library)
+        signature = workers.signature()
+        manifest = _manifest(config, signature, workers.memfd)
+        segment = _create(configs, signature, manifest, name, lanes, most_rows)
+        write_head(segment, manifest)
+        equalise = model is None and must_agree and bool(signature.weights)
+        workers.seat(ChannelAddress(segment.name, segment.info.id, equalise))
+        segment.on_release.append(workers.stop)
+        server = Server._on(segment)
+        server._is_creator, server._workers = True, workers
     except BaseException:
-        if segment:
-            segment.release()
-        workers.stop(grace=0)
+        try:
+            if segment:
+                segment.release()
+        finally:
+            workers.stop(grace=0)
         raise
-    segment.on_release.append(workers.stop)
-    server = Server._on(segment)
-    server._is_creator = True
     return server
 
 
-def _require_torch() -> None:
-    try:
-        import torch  # noqa: F401
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise ModuleNotFoundError("serve() needs torch: pip install torch", name="torch") from None
-
-
-def _read(argument: str, value: Any) -> Example:
-    from ..backends._tensors import check_dtypes
-
-    spec, values = read_example(argument, value)
-    check_dtypes(argument, spec)
-    return Example(spec, [array.copy() for array in values])
-
-
-def _open_channel(
-    workers: "WorkerGroup", config: WorkerConfig, name: str | None, clients: int, rows: int
-) -> Segment:
-    from ..backends._weights import store_bytes, write_manifest
-
-    surveys: list[ModelSignature] = workers.surveys()
-    survey = surveys[0]
-    if any(other != survey for other in surveys):
-        raise RemoteError(
-            "the model's reply or weights differ in layout from one device to another"
-        )
-    specs = [
-        config.request.spec,
-        survey.reply,
-        *(e and e.spec for e in (config.state, config.params)),
-    ]
-    segment = create_channel(
-        name, specs, clients, rows, readers=len(surveys), store_bytes=store_bytes(survey.weights)
+def _read(library: Library, argument: str, value: Any, call: bool = False) -> Example:
+    spec, values = read_example(argument, value, call=call)
+    library.check_dtypes(argument, spec)
+    return Example(
+        spec, [each if isinstance(each, str | bytes) else each.copy() for each in values]
     )
-    try:
-        write_manifest(segment, survey.weights)
-    except BaseException:
-        segment.release()
-        raise
-    return segment
+
+
+def _read_methods(library: Library, example: Any, methods: Any) -> list[Method]:
+    if not isinstance(methods, Mapping | None):
+        raise TypeError(f"methods must map each name to an example, got {_checks.brief(methods)}")
+    if example is None and not methods:
+        raise TypeError("serve() needs example=, one row of a request, or methods=")
+    found = [] if example is None else [Method(0, "", _read(library, "example", example, True))]
+    for number, (name, value) in enumerate((methods or {}).items(), 1):
+        _checks.method_name(name)
+        found.append(Method(number, name, _read(library, f"methods[{name!r}]", value, True)))
+    return found
+
+
+def _check_combination(config: WorkerConfig) -> None:
+    if config.restart and config.in_process:
+        raise ValueError("restart=True needs a batcher process, so it cannot have in_process=True")
+    if config.cuda_graphs and config.backend != "torch":
+        raise ValueError(f"cuda_graphs=True needs backend='torch', got {config.backend!r}")
+    fields = [field for method in config.methods for field in method.request.spec.fields]
+    if config.cuda_graphs and any(field.is_text for field in fields):
+        raise ValueError(
+            "cuda_graphs=True cannot serve text: a graph never runs the model's Python"
+        )
+    first = config.methods[0]
+    for argument, given in ("state", config.state), ("params", config.params):
+        if given and first.number:
+            raise TypeError(f"{argument}= belongs to the plain call, so it needs example=")
+        if given and argument in first.request.spec.keywords:
+            raise SpecError(f"example: the keyword {argument!r} is taken by {argument}=")
+
+
+def _manifest(config: WorkerConfig, signature: ModelSignature, memfd: int) -> Manifest:
+    path, inode = f"/proc/{os.getpid()}/fd/{memfd}", os.fstat(memfd).st_ino
+    copies = 2 if config.restart else 1
+    return Manifest(config.backend, signature.weights, signature.has_loader, copies, path, inode)
+
+
+def _create(
+    configs: list[WorkerConfig],
+    signature: ModelSignature,
+    manifest: Manifest,
+    name: str | None,
+    clients: int,
+    rows: int,
+) -> Segment:
+    config = configs[0]
+    calls = zip(config.methods, signature.replies, strict=True)
+    methods = {method.name: (method.request.spec, reply) for method, reply in calls}
+    plain = methods.pop("", (None, None))
+    return create_channel(
+        name,
+        [*plain, *(each and each.spec for each in (config.state, config.params))],
+        clients,
+        rows,
+        methods=methods,
+        restartable=config.restart,
+        readers=len(configs),
+        store_bytes=head_bytes(manifest, len(configs)),
+    )

@@ -1,44 +1,68 @@
 """The handle that `serve` returns."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
+from ... import _checks
 from ..._transport.client import Client
 from ..._transport.handle import NamedHandle
-from ..._transport.stats import Stats, read_stats
+from ..._transport.stats import SEAT_STATES, Stats, read_stats
 
 if TYPE_CHECKING:
-    from ..backends._weights import WeightStore
+    from ._group import WorkerGroup
+    from ._update import Sender
 
 
 class Server(NamedHandle):
     """A running model; see `serve`. It pickles, and only its creator's `close()` stops it."""
 
-    _store: "WeightStore | None" = None
+    _sender: "Sender | None" = None
+    _workers: "WorkerGroup | None" = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a Server comes from serve()")
 
     def client(self) -> Client:
-        """Return a callable that stands in for the model, for one actor or thread."""
+        """Return a callable that stands in for the model."""
         return Client._on(self._attached())
 
-    def update(self, weights: Any, *, strict: bool = True) -> int:
-        """Copy new weights into the model between two batches, and return their version.
+    def update(
+        self,
+        weights: Any,
+        *,
+        strict: bool = True,
+        cast: bool = False,
+        timeout: float | None = None,
+    ) -> int:
+        """Load new weights between two batches, as `load_state_dict` does. Return their version.
 
         `weights` is a module or a state dict, on any device. With `strict=False` it may hold only
-        some of the keys. This returns once every batcher runs the new version. A wrong key, shape
-        or dtype raises `SpecError` and changes nothing.
-        """
-        from ..backends._weights import WeightStore
+        some of the keys, and `cast=True` converts between float types. This returns once every
+        batcher runs the new version.
 
-        segment = self._attached()
-        store = self._store = self._store or WeightStore(segment)
-        return store.send(weights, strict)
+        A wrong key, shape or dtype raises `SpecError`, and an error in the model's own loading code
+        `RemoteError`. Either changes nothing. After `Timeout` the update is applied whole or not
+        at all.
+        """
+        from ._update import Sender
+
+        seconds, segment = _checks.seconds("timeout", timeout), self._attached()
+        sender = self._sender = self._sender or Sender(segment)
+        return sender.send(weights, bool(strict), bool(cast), seconds)
 
     def stats(self) -> Stats:
-        """Return a dict of counts and mean times since the start, summed over the batchers."""
+        """Return a dict of counts and times since the start, over all the batchers."""
         return read_stats(self._attached())
 
+    @property
+    def pids(self) -> list[int]:
+        """The batchers' process ids, in the order of `device`."""
+        segment = self._attached()
+        if self._workers and segment.info.creator_pid == os.getpid():
+            return self._workers.pids  # which knows of a successor before it has its seat
+        seats = map(segment.core.reader, range(segment.info.readers))
+        return [seat.pid for seat in seats if SEAT_STATES[seat.state] == "attached"]
+
     def _close(self, failed: bool) -> None:
-        self._store = None
+        self._sender = self._workers = None
         super()._close(failed)

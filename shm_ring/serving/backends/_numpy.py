@@ -1,0 +1,202 @@
+"""The NumPy back end, as a `Library` and a `Backend`. The torch ones build on it."""
+
+import contextlib
+import copy
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from ... import _checks, _core
+from ..._errors import SpecError
+from ..._records.convert import NUMERIC, Array, as_array
+from ..._records.spec import Spec
+from .._config import Weight, WorkerConfig
+from ._host import HostStage
+from ._pickling import Pickler
+from ._protocol import Call, Stage
+
+
+def list_devices(device: Any) -> list[Any]:
+    several = isinstance(device, Sequence) and not isinstance(device, str)
+    devices = list(device) if several else [device]
+    if not 1 <= len(devices) <= _core.MAX_READERS:
+        raise ValueError(f"device must list 1 to {_core.MAX_READERS} devices, got {len(devices)}")
+    return devices
+
+
+def check_devices(device: Any) -> list[str]:
+    devices = list_devices(device)
+    if any(str(each) not in ("auto", "cpu") for each in devices):
+        raise ValueError(
+            f"with backend='numpy', device must be 'auto', 'cpu' or a list of 'cpu', "
+            f"got {_checks.brief(device)}"
+        )
+    return ["cpu"] * len(devices)
+
+
+def check_dtypes(argument: str, spec: Spec) -> None:
+    """A record's dtypes are NumPy's own."""
+
+
+def check_model(model: Any) -> None:
+    """Its dry runs tell all that there is to tell."""
+
+
+def settings() -> dict[str, Any]:
+    return {"errors": np.geterr()}
+
+
+def environment(threads: int) -> dict[str, str]:
+    return {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")}
+
+
+def threads_kept() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def save(model: Any, file: IO[bytes]) -> None:
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(model)
+
+
+def holder_of(model: Any, is_holder: Callable[[Any], bool]) -> Any:
+    """Return the object whose weights a callable uses: itself, or a method's or partial's own."""
+    if is_holder(model):
+        return model
+    if isinstance(model, functools.partial):
+        given = [each for each in (*model.args, *model.keywords.values()) if is_holder(each)]
+        inner = holder_of(model.func, is_holder)
+        return given[0] if inner is None and len(given) == 1 else inner
+    bound_to = getattr(model, "__self__", None)
+    return bound_to if is_holder(bound_to) else None
+
+
+def _has_weights(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def private_copy(model: Any) -> Any:
+    if holder_of(model, _has_weights) is not None:
+        with contextlib.suppress(Exception):  # what cannot be copied is shared
+            return copy.deepcopy(model)
+    return model
+
+
+def state_of(weights: Any) -> Any:
+    return weights.state_dict() if hasattr(weights, "state_dict") else weights
+
+
+def as_weight(key: str, value: Any) -> tuple[Any, Weight]:
+    try:
+        array = as_array(key, value)
+    except SpecError:
+        return value, Weight(key)
+    if array.dtype.kind not in NUMERIC:
+        return value, Weight(key)
+    return array, Weight(key, array.dtype.name, array.shape, array.nbytes)
+
+
+def copy_in(memory: Array, weight: Weight, value: Any) -> None:
+    np.copyto(np.ndarray(weight.shape, weight.dtype, memory), value)
+
+
+class NumpyBackend:
+    device: Any = "cpu"
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        return np.errstate(**self.config.settings["errors"])
+
+    def unpickle(self, file: IO[bytes]) -> Any:
+        return pickle.load(file)
+
+    def build(self, source: Any) -> Any:
+        if self.config.source != "factory":
+            return source
+        with contextlib.ExitStack() as stack:
+            if self.config.build_seed is not None:
+                stack.enter_context(self.generators_kept())
+                self.seed(self.config.build_seed)
+            return source(self.device)
+
+    def method(self, model: Any, name: str) -> Callable[..., Any]:
+        holder = model if hasattr(model, name) else getattr(model, "__self__", model)
+        method: Callable[..., Any] | None = getattr(holder, name, None)
+        if not callable(method):
+            raise TypeError(
+                f"methods: the model, a {type(holder).__name__}, has no method {name!r}"
+            )
+        return method
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+
+    @contextlib.contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(random.setstate, random.getstate())
+            yield
+
+    def column(self, array: Array) -> Any:
+        return array
+
+    wrap: Any = staticmethod(np.ndarray.view)
+
+    def unwrap(self, output: Any) -> tuple[Any, np.dtype[Any]]:
+        if type(output) is not np.ndarray:
+            if not (hasattr(output, "__array__") or isinstance(output, memoryview)):
+                raise TypeError(type(output).__name__)
+            if np.ma.is_masked(output):
+                raise TypeError("an array with masked values")
+            output = np.asarray(output)
+        dtype = output.dtype
+        if dtype.kind not in NUMERIC or not dtype.isnative:
+            if dtype.name != "bfloat16" and dtype.kind not in NUMERIC:
+                raise TypeError(f"an array of {dtype}")
+            output = output.astype(dtype.newbyteorder("=") if dtype.kind in NUMERIC else np.float32)
+        return output, output.dtype
+
+    def take(self, table: Any, rows: Any) -> Any:
+        return table.take(rows, axis=0)
+
+    def put(self, table: Any, rows: Any, column: Any) -> None:
+        table[rows] = column
+
+    def to_host(self, column: Any) -> Array:
+        return np.asarray(column)
+
+    def stages(self, calls: list[Call], max_batch: int) -> list[Stage]:
+        return [HostStage(calls, max_batch, pads=self.config.cuda_graphs)]
+
+    def needs_warming(self) -> bool:
+        return False
+
+    def warm(self, stages: list[Stage], calls: list[Call], max_batch: int) -> None:
+        """Nothing here knows what such a model compiles."""
+
+    def weights(self, model: Any) -> tuple[Mapping[str, Any], bool]:
+        holder = holder_of(model, _has_weights)
+        return ({}, False) if holder is None else (holder.state_dict(), True)
+
+    def from_memory(self, memory: Array, weight: Weight) -> Any:
+        return np.ndarray(weight.shape, weight.dtype, memory)
+
+    def load(self, model: Any, state: dict[str, Any], metadata: Any, strict: bool) -> None:
+        holder = holder_of(model, _has_weights)
+        before = copy.deepcopy(dict(holder.state_dict()))
+        try:
+            holder.load_state_dict(copy.deepcopy(before | state))
+        except Exception:
+            with contextlib.suppress(Exception):
+                holder.load_state_dict(before)
+            raise
+
+    def synchronize(self) -> None:
+        """All work is done by the time that a call returns."""

@@ -1,0 +1,210 @@
+"""The torch back end: the `Library`, and the `Backend` of the CPU, whose columns are NumPy's."""
+
+# mypy: allow-untyped-calls
+import contextlib
+import reprlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from ..._errors import SpecError
+from ..._records.spec import Spec
+from ..._records.tree import where
+from .._objects import reachable
+from . import _torch_models, _torch_weights
+from ._host import buckets, max_length, padded_shapes, rehearse
+from ._numpy import NumpyBackend, list_devices
+from ._protocol import Call, Stage
+from ._torch_models import check_model, module_of, save
+from ._torch_settings import apply_settings, read_settings
+from ._torch_weights import as_weight, copy_in, state_of
+
+# The `Library`.
+__all__ = [
+    "as_weight",
+    "check_devices",
+    "check_dtypes",
+    "check_model",
+    "copy_in",
+    "environment",
+    "private_copy",
+    "save",
+    "settings",
+    "state_of",
+    "threads_kept",
+]
+
+# After this many shapes torch.compile compiles no more, even where it is told not to generalise.
+_RECOMPILES = 8
+
+
+def check_devices(device: Any) -> list[str]:
+    """Counting GPUs does not start CUDA."""
+    devices = list_devices(device)
+    if torch.cuda.is_initialized():
+        devices = ["cuda" if each == "auto" else each for each in devices]  # the caller's current
+    return [each if each == "auto" else _check_device(each) for each in devices]
+
+
+def _check_device(device: Any) -> str:
+    try:
+        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {reprlib.repr(device)}"
+        )
+    if parsed.type == "cpu":
+        return "cpu"
+    if parsed.index is None and torch.cuda.is_initialized():
+        parsed = torch.device("cuda", torch.cuda.current_device())
+    if not 0 <= (parsed.index or 0) < (count := torch.cuda.device_count()):
+        raise ValueError(f"device {str(device)!r} is not there: torch sees {count} CUDA devices")
+    return str(parsed)
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def check_dtypes(argument: str, spec: Spec) -> None:
+    for field in spec.fields:
+        try:
+            torch_dtype(np.dtype(np.uint8) if field.is_text else field.dtype)
+        except TypeError:
+            raise SpecError(
+                f"{argument}: {where(field.name)}: torch has no {field.dtype}"
+            ) from None
+        if argument in ("state", "params") and field.dtype.kind == "u" and field.dtype.itemsize > 1:
+            raise SpecError(f"{argument}: {where(field.name)}: torch cannot index {field.dtype}")
+
+
+def settings() -> dict[str, Any]:
+    return {**read_settings(), "on_cuda": torch.get_default_device().type == "cuda"}
+
+
+def environment(threads: int) -> dict[str, str]:
+    return {}
+
+
+def private_copy(model: Any) -> Any:
+    model = _torch_models.private_copy(model)
+    if torch.cuda.is_initialized():  # a batcher reads the model on streams of its own
+        tensors = [part for part, _ in reachable(model) if isinstance(part, torch.Tensor)]
+        devices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+        for device in devices or {torch.cuda.current_device()}:
+            torch.cuda.synchronize(device)
+    return model
+
+
+@contextlib.contextmanager
+def threads_kept() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+class TorchBackend(NumpyBackend):
+    device: Any = torch.device("cpu")
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        torch.get_num_threads()  # a thread's first use of torch would undo the next line
+        torch.set_num_threads(self.config.threads)
+        if not self.config.in_process:
+            apply_settings(self.config.settings)
+        with torch.no_grad():
+            yield
+
+    def unpickle(self, file: IO[bytes]) -> Any:
+        return _torch_models.load(file, self.device, self.config.source != "function")
+
+    def build(self, source: Any) -> Any:
+        with torch.enable_grad():
+            model = super().build(source)
+        if (module := module_of(model)) is not None:
+            module.to(self.device)
+            _torch_models.set_mode(module, not self.config.eval)
+        return model
+
+    def method(self, model: Any, name: str) -> Callable[..., Any]:
+        while isinstance(model, _torch_models.Unwrapped):
+            model = model.module
+        module = module_of(model)
+        return super().method(model if module is None or hasattr(model, name) else module, name)
+
+    def _generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        for generator in self._generators():
+            generator.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        with super().generators_kept(), contextlib.ExitStack() as stack:
+            for generator in self._generators():
+                stack.callback(generator.set_state, generator.get_state())
+            yield
+
+    wrap: Any = staticmethod(torch.from_numpy)
+
+    def unwrap(self, output: Any) -> tuple[Any, np.dtype[Any]]:
+        try:
+            array = output.numpy()
+        except (AttributeError, RuntimeError, TypeError):  # always forcing would cost more
+            if not isinstance(output, torch.Tensor):
+                return super().unwrap(output)
+            array = dense(output).numpy(force=True)
+        return array, array.dtype
+
+    def needs_warming(self) -> bool:
+        dynamo = sys.modules.get("torch._dynamo")
+        return self.config.cuda_graphs or bool(dynamo and dynamo.utils.counters["frames"]["total"])
+
+    def warm(self, stages: list[Stage], calls: list[Call], max_batch: int) -> None:
+        for call in calls:
+            for rows, length in self._shapes(call, max_batch):
+                rehearse(stages[0], call, rows, length)
+                self.synchronize()
+        if not (self.config.in_process or self.config.cuda_graphs):
+            # Whatever the shapes above have missed runs as it is. The stance is a process's.
+            getattr(torch.compiler, "set_stance", str)("eager_on_recompile")
+
+    def _shapes(self, call: Call, max_batch: int) -> list[tuple[int, int]]:
+        least = 1 if self.config.eval else min(2, max_batch)  # batch norm cannot train on one row
+        if self.config.cuda_graphs:
+            return list(padded_shapes(call, max_batch))
+        most = min(max_batch, self.config.positions)
+        sizes = {*range(least, min(_RECOMPILES, most) + 1), *buckets(most)}
+        longest = max_length(call)
+        shapes = [(rows, min(2, longest)) for rows in sorted(sizes) if rows >= least]
+        others = {min(length, longest) for length in (1, 3, longest)} - {0}
+        return shapes + [(rows, n) for rows, _ in shapes[:2] for n in sorted(others)]
+
+    def weights(self, model: Any) -> tuple[Mapping[str, Any], bool]:
+        module = module_of(model)
+        if module is None:
+            return {}, False
+        return module.state_dict(), _torch_weights.has_loader(module)
+
+    from_memory: Any = staticmethod(_torch_weights.from_memory)
+
+    def load(self, model: Any, state: dict[str, Any], metadata: Any, strict: bool) -> None:
+        module = module_of(model)
+        assert module is not None
+        _torch_weights.load(module, state, metadata, strict)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor in a dtype that NumPy has, or raise TypeError."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        raise TypeError("a tensor that is not dense")
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor.float() if tensor.dtype is torch.bfloat16 else tensor

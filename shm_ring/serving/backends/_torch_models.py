@@ -1,0 +1,231 @@
+"""Models as torch users have them: finding the module, and copying or pickling each kind."""
+
+# mypy: allow-untyped-calls
+import contextlib
+import copy
+import inspect
+import io
+import pickle
+import types
+from typing import IO, Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ..._errors import SpecError
+from . import _pickling
+from ._numpy import holder_of
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_EXPORT = "torch.export._unlift"
+_GRAPH_PARTS = {
+    "_graph",
+    "_tracer_cls",
+    "_tracer_extras",
+    "meta",
+    "range_constraints",
+    "train",
+    "eval",
+}
+
+
+class Unwrapped(nn.Module):
+    """Stands in for a data-parallel wrapper, which needs its peers. It has the same keys."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+class Generated(nn.Module):
+    """A traced or exported module as its generated code. torch would trace that again, and fail."""
+
+    _function: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self, *args, **kwargs)
+
+
+def _generated_state(module: torch.fx.GraphModule) -> dict[str, Any]:
+    module.code  # noqa: B018 (a lazy one generates it now)
+    state = {key: value for key, value in vars(module).items() if key not in _GRAPH_PARTS}
+    for kind in "_forward_hooks", "_forward_pre_hooks":  # export's own need the graph
+        hooks = state[kind].items()
+        state[kind] = type(state[kind])(
+            (key, hook) for key, hook in hooks if getattr(hook, "__module__", "") != _EXPORT
+        )
+    return state | {"_function": type(module).forward}
+
+
+def module_of(model: Any) -> nn.Module | None:
+    if isinstance(model, torch.ScriptMethod):
+        model = torch.jit._recursive.wrap_cpp_module(model.owner)
+    elif isinstance(model, types.FunctionType):  # torch.compile makes one of a method
+        model = getattr(model, "_torchdynamo_orig_callable", model)
+    module: nn.Module | None = holder_of(model, lambda value: isinstance(value, nn.Module))
+    return module
+
+
+def check_model(model: Any) -> None:
+    module = module_of(model)
+    if module is None:
+        return
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise SpecError(f"the model's {name!r} is lazy: call the model once, to make it")
+        if tensor.is_meta:
+            raise SpecError(f"the model's {name!r} is on the meta device, and has no values")
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """A module that already trains keeps its frozen parts."""
+    if training and getattr(module, "training", True):
+        return
+    try:
+        module.train(training)
+    except NotImplementedError:  # it is exported or holds such a part, whose mode is fixed
+        module.training = training
+        for child in module.children():
+            set_mode(child, training)
+
+
+def private_copy(model: Any) -> Any:
+    """Copy a module, so that training it cannot tear a reply. What cannot be copied is shared."""
+    module = module_of(model)
+    if module is None:
+        return model
+    if isinstance(model, torch.ScriptMethod):
+        return getattr(copy.deepcopy(module), model.name)
+    if isinstance(model, types.FunctionType):
+        context, inner = _compiled_parts(model)
+        return context(private_copy(inner))
+    with contextlib.suppress(Exception):
+        return _deep_copy(model, module, {})
+    shared: dict[int, Any] = {id(part): part for part in module.modules()}
+    stubborn = {}
+    for part in module.modules():
+        for value in vars(part).values():
+            try:
+                copy.deepcopy(value, dict(shared))
+            except Exception:
+                stubborn[id(value)] = value
+    return _deep_copy(model, module, stubborn)
+
+
+def _deep_copy(model: Any, module: nn.Module, memo: dict[int, Any]) -> Any:
+    for part in reversed(list(module.modules())):
+        if isinstance(part, _PARALLEL):
+            memo[id(part)] = Unwrapped(copy.deepcopy(part.module, memo))
+    if isinstance(model, types.MethodType) and isinstance(module, _PARALLEL):
+        return memo[id(module)]
+    return copy.deepcopy(model, memo)
+
+
+def _compiled_parts(function: Any) -> tuple[Any, Any]:
+    """Return the context that `torch.compile` made a function with, and what it was made of."""
+    from torch._dynamo.eval_frame import _TorchDynamoContext
+
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            if isinstance(cell.cell_contents, _TorchDynamoContext):
+                return cell.cell_contents, function._torchdynamo_orig_callable
+    return _as_it_is, function._torchdynamo_orig_callable
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _apply(function: Any, value: Any) -> Any:
+    return function(value)
+
+
+class Pickler(_pickling.Pickler):
+    """Knows the parts of a model that torch does not pickle."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            archive = io.BytesIO()
+            torch.jit.save(value, archive)
+            return _load_script, (archive.getvalue(),)
+        if isinstance(value, torch.ScriptMethod):
+            return getattr, (module_of(value), value.name)
+        if isinstance(value, _PARALLEL):
+            return Unwrapped, (value.module,)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return _new, (type(value).__bases__[0],), vars(value), None, None, _parametrize
+        if isinstance(value, torch.fx.GraphModule):
+            return _new, (Generated,), _generated_state(value)
+        if isinstance(value, nn.Module) and type(value).__module__ == _EXPORT:
+            return _new, (type(value),), vars(value) | {"forward": _bare(value.forward)}
+        if isinstance(value, torch.Generator):
+            return _make_generator, (value.device.type, value.get_state().numpy().tobytes())
+        if isinstance(value, types.FunctionType) and _is_compiled_here(value):
+            return _apply, _compiled_parts(value)
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _find_operator, (str(value),)
+        return super().reducer_override(value)
+
+
+def _is_compiled_here(function: Any) -> bool:
+    """A decorated function of a module is imported by its name, compiled as it is."""
+    if "_dynamo" not in function.__code__.co_filename:
+        return False
+    return hasattr(function, "_torchdynamo_orig_callable") and (
+        _compiled_parts(function)[0] is not _as_it_is
+    )
+
+
+def _bare(checks: Any) -> Any:
+    """Return an export's checks of its inputs' shapes, without their wrappers for the compiler."""
+    while "/torch/_dynamo/" in getattr(getattr(checks, "__code__", None), "co_filename", ""):
+        held = inspect.getclosurevars(checks).nonlocals.values()
+        checks = next(each for each in held if isinstance(each, types.FunctionType))
+    return checks
+
+
+def _new(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def _parametrize(module: Any, attributes: dict[str, Any]) -> None:
+    vars(module).update(attributes)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
+
+
+def _load_script(archive: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(archive), map_location="cpu")
+
+
+def _make_generator(device: str, state: bytes) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _find_operator(name: str) -> Any:
+    found: Any = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def save(model: Any, file: IO[bytes]) -> None:
+    """Through torch.save, because a bare pickle triples the memory and unties shared weights."""
+    module = types.SimpleNamespace(__name__="shm_ring", Pickler=Pickler, dump=pickle.dump)
+    torch.save(model, file, pickle_module=module)
+
+
+def load(file: IO[bytes], device: torch.device, stays: bool) -> Any:
+    def place(storage: Any, tag: str) -> Any:
+        # A module is moved later, but that reaches neither the tensors that a function closes
+        # over nor a plain attribute that was on a GPU.
+        where = "cpu" if stays and tag == "cpu" else str(device)
+        return torch.serialization.default_restore_location(storage, where)
+
+    return torch.load(file, map_location=place, weights_only=False)
