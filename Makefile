@@ -38,10 +38,17 @@ soak: $(call needs,test)
 bench: $(call needs,bench)
 	$(PYTHON) -m shm_ring bench
 
-gpu: $(call needs,test)
-	$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU')"
-	$(PYTHON) -m pytest -m cuda
-	$(PYTHON) -m shm_ring bench serving --device cuda
+# Installs nothing, and needs only a C compiler, torch, NumPy and pytest.
+gpu: GPU_PYTHON = $(or $(filter-out $(VENV)/bin/python,$(PYTHON)),$(wildcard $(PYTHON)),python3)
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU')"
+	$(CC) -std=c11 -O3 -shared -fPIC -fvisibility=hidden -fno-plt -DPy_LIMITED_API=0x030B0000 \
+		$$($(GPU_PYTHON) -c "import numpy, sysconfig; \
+			print('-isystem', numpy.get_include(), '-I', sysconfig.get_path('include'))") \
+		$(wildcard csrc/*.c csrc/*/*.c) -o $(EXTENSION) -pthread -lrt
+	timeout 280 $(GPU_PYTHON) -m pytest -q -m cuda $(GPU_TESTS); tests=$$?; \
+		timeout 170 $(GPU_PYTHON) -m bench.gpu $(GPU_BENCH) && exit $$tests
 
 # Builds the sdist and wheel from HEAD, and tries each way to install, on each of PYTHONS.
 PYTHONS ?= python3

@@ -27,6 +27,7 @@ class Job(NamedTuple):
     device: str = "cpu"
     start_method: str = "spawn"
     options: dict[str, Any] = {}  # noqa: RUF012
+    synthetic: bool = False  # in place of the workload's own environments
     board: str = ""  # a file, which the job writes and the benchmark reads
     probes: Any = None
 
@@ -36,9 +37,13 @@ class Job(NamedTuple):
 
 def act(job: Job, index: int, policy: Policy, envs: Any = None) -> None:
     """Step for ever. Now and then, check the policy on an observation whose action is known."""
-    if envs is None and job.rows:
-        envs = workloads.make_envs(job.workload, job.rows)
-    env = envs or workloads.make_env(job.workload)
+    if job.synthetic:
+        env: Any = workloads.Synthetic(job.workload, job.rows)
+        envs = job.rows and env
+    else:
+        if envs is None and job.rows:
+            envs = workloads.make_envs(job.workload, job.rows)
+        env = envs or workloads.make_env(job.workload)
     obs, _ = env.reset(seed=index * 1000)
     board = np.asarray(job.open_board())
     line, clock = board[index].data, time.perf_counter

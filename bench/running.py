@@ -28,7 +28,7 @@ class Running:
         gpu_before = _gpu_memory_mb(job.device)
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "shm_ring.bench.servers", json.dumps(self._job)],
+                [sys.executable, "-m", f"{__package__}.servers", json.dumps(self._job)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

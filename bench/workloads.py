@@ -2,14 +2,30 @@
 
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 # The 84 by 84 pixels that are kept of Atari's 210 by 160.
 _PIXELS = 160 * np.linspace(0, 209, 84, dtype=int)[:, None] + np.linspace(0, 159, 84, dtype=int)
 
 
-def make_env(workload: str) -> gym.Env[Any, Any]:
+class Synthetic:
+    """Stands in for one environment, or for `count`, where there is no Gymnasium. It never ends."""
+
+    def __init__(self, workload: str, count: int | None) -> None:
+        blank = example(workload)
+        shape = (count, *blank.shape) if count else blank.shape
+        self._obs = np.random.default_rng(0).uniform(0, 4, shape).astype(blank.dtype)
+
+    def reset(self, seed: int | None = None) -> tuple[Any, ...]:
+        return self._obs, {}
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        return self._obs, 0.0, False, False, {}
+
+
+def make_env(workload: str) -> Any:
+    import gymnasium as gym
+
     if workload != "atari":
         return gym.make("CartPole-v1", disable_env_checker=True)
     import ale_py
@@ -22,6 +38,8 @@ def make_env(workload: str) -> gym.Env[Any, Any]:
 
 
 def make_envs(workload: str, count: int) -> Any:
+    import gymnasium as gym
+
     return gym.vector.SyncVectorEnv([lambda: make_env(workload)] * count)
 
 

@@ -24,7 +24,7 @@ if __name__ == "__main__":
     from ..policies import probes
 
     job = Job(*json.loads(sys.argv[1]))
-    server = importlib.import_module(f"shm_ring.bench.servers.{job.server}")
+    server = importlib.import_module(f".{job.server}", __package__)
     gc.freeze()  # or one full collection in a forked actor would copy 40 MB of torch's objects
     server.run(job._replace(probes=probes(job.workload)))
     sys.exit("an actor ended")

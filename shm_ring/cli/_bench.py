@@ -73,6 +73,8 @@ def run(options: argparse.Namespace) -> int:
 
         plot(results, heading, options.plot)
     failures = [r for r in results if r.is_ours and r.skipped and "not installed" not in r.skipped]
+    if not any(result.samples for result in results if result.is_ours):
+        raise ModuleNotFoundError(f"nothing ran: {results[0].skipped}")
     return 1 if failures else 0
 
 
