@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import io
 import itertools
 import json
 import shutil
+import sys
 import textwrap
 import time
 from collections.abc import Iterator
@@ -44,6 +46,8 @@ def _interval(text: str) -> float:
 def run(options: argparse.Namespace) -> None:
     frames = itertools.islice(_frames(options.interval), None if options.watch else 1)
     console = _Console()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be more than the terminal can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     if options.json:
         for reports in frames:
             print(json.dumps(reports), flush=True)
@@ -91,6 +95,8 @@ def _heading(report: Report) -> Text:
         state = "unusable", "red"
     elif not report["creator"]["lives"]:
         state = "in use, but its creator is gone", "yellow"
+    elif report["kind"] == "server" and report["readers"]["dead"]:
+        state = "but its batcher is dead", "red"
     else:
         state = ("finished", "cyan") if report["finished"] else ("live", "green")
     kind = f"  {report['kind']}, " if report["kind"] else "  "
