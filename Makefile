@@ -9,6 +9,7 @@ C_FILES := $(wildcard csrc/*.[ch] csrc/*/*.[ch] bench/*.c)
 ifeq ($(PYTHON),$(VENV)/bin/python)
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra)) $(EXTENSION)
 $(EXTENSION): | $(VENV)/.has-demo
+OLDEST_GYMNASIUM := build/gymnasium-1.1
 else
 needs = linked
 endif
@@ -18,8 +19,10 @@ endif
 demo: $(call needs,demo)
 	$(PYTHON) -m shm_ring demo
 
-test: $(call needs,test)
+test: $(call needs,test) $(OLDEST_GYMNASIUM)
 	$(PYTHON) -m pytest -n auto --dist worksteal
+	$(if $(OLDEST_GYMNASIUM),PYTHONPATH=$(CURDIR)/$(OLDEST_GYMNASIUM) $(PYTHON) -m pytest -q -n auto \
+		tests/vector/test_vector_oracle.py tests/vector/test_vector_use.py)
 
 lint: $(call needs,test lint)
 	$(PYTHON) -m ruff check .
@@ -60,9 +63,14 @@ build: $(call needs,demo)
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)
 
+# timm and torchvision come without their dependencies, which would replace torch.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(PYTHON) -m pip install --quiet -c constraints.txt "setuptools>=77" -e ".[$*]"
+	$(if $(filter test,$*),$(PYTHON) -m pip install --quiet --no-deps -c constraints.txt timm torchvision)
 	touch $@
+
+build/gymnasium-1.1: | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ gymnasium==1.1.0
 
 $(EXTENSION): $(C_FILES) setup.py
 	$(PYTHON) setup.py -q build_ext --inplace

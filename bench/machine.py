@@ -11,7 +11,8 @@ from pathlib import Path
 
 _PACKAGES = (
     *("shm-ring", "numpy", "torch", "gymnasium", "ale-py", "torchrl"),
-    *("faster-fifo", "pyzmq", "iceoryx2", "cloudtoid-interprocess"),
+    *("faster-fifo", "pyzmq", "iceoryx2", "cloudtoid-interprocess", "dejaq"),
+    *("stable-baselines3", "pufferlib", "batched", "transformers"),
 )
 
 

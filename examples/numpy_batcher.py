@@ -1,4 +1,4 @@
-"""A `Channel` with a batcher of your own and no torch: nearest-neighbour search in NumPy.
+"""Serving with no torch: nearest-neighbour search in NumPy.
 
     python examples/numpy_batcher.py --clients 8 --queries 1000 --items 20000
 
@@ -13,13 +13,12 @@ import contextlib
 import multiprocessing
 import signal
 import sys
-import threading
 import time
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shm_ring import Channel, Client, Closed
+from shm_ring import Client, Closed, serve
 
 
 def item(args: argparse.Namespace, number: int) -> NDArray[np.float32]:
@@ -51,36 +50,26 @@ def main() -> None:
     args = parser.parse_args()
 
     items = np.stack([item(args, number) for number in range(args.items)])
-    request, reply = np.zeros(args.width, np.float32), {"item": 0, "similarity": np.float32(0)}
     spawn = multiprocessing.get_context("spawn")
 
-    with Channel(request, reply, clients=args.clients) as channel:
+    def search(queries: NDArray[np.float32]) -> dict[str, NDArray[np.generic]]:
+        similarity = queries @ items.T
+        return {"item": similarity.argmax(1), "similarity": similarity.max(1)}
+
+    with serve(search, example=items[0], backend="numpy", clients=args.clients) as server:
+        began = time.perf_counter()
         clients = [
-            spawn.Process(target=ask, args=(channel.client(), args, i), daemon=True)
+            spawn.Process(target=ask, args=(server.client(), args, i), daemon=True)
             for i in range(args.clients)
         ]
         for client in clients:
             client.start()
-
-        def finish_after_clients() -> None:
-            for client in clients:
-                client.join()
-            with contextlib.suppress(Closed):  # Ctrl-C has closed the channel already
-                channel.finish()
-
-        threading.Thread(target=finish_after_clients, daemon=True).start()
         print(f"searching {args.items:,} items", flush=True)
+        for client in clients:
+            client.join()
+        seconds, stats = time.perf_counter() - began, server.stats()
 
-        queries, batches, began = 0, 0, time.perf_counter()
-        for batch in channel.batcher():  # until finish()
-            try:
-                similarity = batch.inputs @ items.T  # the inputs are (queries, width), and lent
-                batch.reply({"item": similarity.argmax(1), "similarity": similarity.max(1)})
-            except Exception as error:
-                batch.fail(error)  # this batch's clients raise RemoteError, and serving goes on
-            queries, batches = queries + len(batch), batches + 1
-        seconds = time.perf_counter() - began
-
+    queries, batches = stats["requests"], stats["batches"]
     if any(client.exitcode for client in clients):
         sys.exit("a client died")
     print(f"{queries / seconds:,.0f} queries/s, the clients' start-up included")

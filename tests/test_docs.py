@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its reference is complete."""
 
+import inspect
 import re
 import sys
 
@@ -36,12 +37,29 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
-    for name in shm_ring.__all__:
-        public = getattr(shm_ring, name)
-        assert public.__doc__ and name in manual, name
-        if isinstance(public, type) and not issubclass(public, Exception):
-            for member in (member for member in dir(public) if not member.startswith("_")):
-                assert getattr(public, member).__doc__ or member == "inputs", f"{name}.{member}"
-                assert re.search(rf"[.`]{member}\b", manual), f"{name}.{member}"
+def in_code(page):
+    return " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
+
+
+# What the reference calls an instance of each class.
+INSTANCES = {"Producer": "out", "Consumer": "inp", "Args": "", "Ragged": ""}
+
+
+@pytest.mark.parametrize("name", shm_ring.__all__)
+def test_the_reference_has_each_public_name_with_its_members_and_parameters(name):
+    code, public = in_code("reference.md"), getattr(shm_ring, name)
+    assert re.search(rf"\b{name}\b", code)
+    calls = {name: public} if inspect.isfunction(public) else {}
+    if isinstance(public, type) and not issubclass(public, Exception):
+        for member in (each for each in dir(public) if not each.startswith("_")):
+            owner = INSTANCES.get(name, name.lower())
+            assert member == "close" or re.search(rf"({name}|{owner})\.{member}\b", code), member
+            calls[member] = getattr(public, member)
+    for called, function in calls.items():
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            assert function.__doc__, called
+            signature = " ".join(re.findall(rf"\b{called}\(.*?\)", code))
+            for key, parameter in inspect.signature(function).parameters.items():
+                if parameter.kind is parameter.KEYWORD_ONLY and "(...)" not in signature:
+                    where = code if called == "serve" else signature
+                    assert re.search(rf"\b{key}\b", where), f"{called}({key}=)"

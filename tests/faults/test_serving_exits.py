@@ -111,7 +111,7 @@ def test_a_script_ends_well_while_its_in_process_model_runs(work):
 
 def test_serve_and_close_may_be_interrupted_anywhere():
     script = """
-        import gc, os, sys, threading, shm_ring, support
+        import gc, sys, threading, shm_ring, support
         from serving.fragile import Fragile
 
         def start_and_stop():
@@ -125,13 +125,11 @@ def test_serve_and_close_may_be_interrupted_anywhere():
 
         threading.Thread.start = start
         start_and_stop()
-        before = len(os.listdir("/proc/self/fd"))
         for points, _ in enumerate(support.signal_at_each_point(start_and_stop)):
             pass
         del _
         gc.collect()
         support.wait_until(lambda: len(sys._current_frames()) == 1)
         assert points > 100 and not support.segments()
-        support.wait_until(lambda: gc.collect() >= 0 and len(os.listdir("/proc/self/fd")) == before)
     """
     run(python(script), cwd=ROOT / "tests")

@@ -1,0 +1,102 @@
+"""Real models, loaded as their users load them. Those that download skip when they cannot."""
+
+import contextlib
+import functools
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import shm_ring
+from shm_ring import Args, Ragged
+
+pytestmark = pytest.mark.timeout(300)
+assert_near = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4)
+
+
+@contextlib.contextmanager
+def downloading(name):
+    try:
+        yield name
+    except (OSError, ValueError) as error:
+        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
+
+
+def nudge(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(0.97)
+    return model
+
+
+def test_the_methods_of_a_stable_baselines3_policy():
+    sb3 = pytest.importorskip("stable_baselines3")
+    agent = sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0, device="cpu")
+    obs, policy = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32), agent.policy
+    with shm_ring.serve(
+        functools.partial(policy.forward, deterministic=True),
+        example=agent.observation_space,
+        methods={"predict_values": agent.observation_space},
+        rows=32,
+        device="cpu",
+    ) as server:
+        client, values = server.client(), []
+        for _ in range(2):
+            np.testing.assert_array_equal(client(obs)[0], agent.predict(obs, deterministic=True)[0])
+            values.append(client.methods.predict_values(obs))
+            assert_near(values[-1], policy.predict_values(torch.from_numpy(obs)).detach())
+            server.update(agent.learn(64).policy)
+    assert not np.allclose(*values)
+
+
+def import_timm():
+    """torchvision's compiled operators load only beside their own build of torch; timm needs none."""
+    if "torchvision" not in sys.modules:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                torch.library, "register_fake", lambda *_, **__: lambda function: function
+            )
+            pytest.importorskip("torchvision")
+    return pytest.importorskip("timm")
+
+
+class AfterTimm:
+    """Goes before a model in its pickle, so that the batcher imports timm in the same way."""
+
+    def __reduce__(self):
+        return import_timm, ()
+
+
+def test_resnet18_from_timm():
+    with downloading("hf_hub:timm/resnet18.a1_in1k") as name:
+        model = import_timm().create_model(name, pretrained=True)
+    images = np.random.default_rng(0).normal(size=(3, 3, 96, 96)).astype(np.float32)
+    served = functools.partial(lambda _, net, x: net(x), AfterTimm(), model)
+    with shm_ring.serve(served, example=images[0], device="cpu") as server, torch.no_grad():
+        assert model.training
+        client = server.client()
+        for _ in range(2):
+            replies = [pending.result() for pending in list(map(client.submit, images))]
+            assert_near(replies, model.eval()(torch.from_numpy(images)))
+            server.update(nudge(model))
+
+
+def test_distilbert_for_sentiment():
+    transformers = pytest.importorskip("transformers")
+    with downloading("distilbert/distilbert-base-uncased-finetuned-sst-2-english") as name:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    texts = ["Superb.", "A dull, slow film that I would not wish on anyone at all.", "I loved it"]
+    tokenize = functools.partial(tokenizer, return_token_type_ids=False)
+    tokens = Ragged(np.int64(0), max=512)
+    example = Args(input_ids=tokens, attention_mask=tokens)
+    with shm_ring.serve(model, example=example, device="cpu") as server, torch.no_grad():
+        client = server.client()
+        for _ in range(2):
+            flights = [client.submit(**tokenize(text)) for text in texts]
+            logits = np.array([pending.result()["logits"] for pending in flights])
+            alone = [model(**tokenize(text, return_tensors="pt")).logits[0] for text in texts]
+            assert_near(logits, alone)
+            assert logits.argmax(1).tolist() == [1, 0, 1]
+            server.update(nudge(model))

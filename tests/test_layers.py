@@ -1,0 +1,123 @@
+"""Each layer uses only those before it, and the public names are the ones promised."""
+
+import ast
+import graphlib
+import pickle
+import re
+
+import shm_ring
+
+from support import ROOT, python, run
+
+C_LAYERS = ["include", "system", "segment", "sync", "ring channel queue", "api.c", "python"]
+PYTHON_LAYERS = [
+    "_errors _sources",
+    "_core",
+    "_checks",
+    "_records",
+    "_transport",
+    "capi _queue serving vector",
+    "sb3",
+    "__init__",
+    "bench",
+    "cli",
+    "__main__",
+]
+SERVING_LAYERS = [
+    "__init__ _config _keys _objects _store",
+    "backends",
+    "batcher",
+    "owner",
+    "_server",
+]
+PUBLIC = """
+    Args Batch Batcher Channel Client Closed Consumer Empty Error Full Misuse NoSeat PeerDied Pending
+    Producer Ragged RemoteError Ring SegmentError Server SpecError Timeout get_include get_sources
+    serve
+"""
+
+
+def assert_layered(uses, layers, root):
+    """`uses` maps each file to the paths that it uses. Parts of one layer do not use each other."""
+    depth = {part: i for i, layer in enumerate(layers) for part in layer.split()}
+
+    def part(path):
+        return path.relative_to(root).parts[0].removesuffix(".py")
+
+    for file, used in uses.items():
+        for path in used:
+            if file.is_relative_to(root) and path.is_relative_to(root) and part(file) != part(path):
+                is_shared = layers is SERVING_LAYERS and depth[part(path)] == 0
+                assert is_shared or depth[part(path)] < depth[part(file)], f"{file} uses {path}"
+
+
+def test_the_c_layers():
+    uses = {
+        file: {
+            (file.parent / name).resolve()
+            for name in re.findall(r'#include "(.*)"', file.read_text())
+        }
+        for file in (ROOT / "csrc").rglob("*.[ch]")
+    }
+    assert len(uses) > 40
+    assert_layered(uses, C_LAYERS, ROOT / "csrc")
+    graphlib.TopologicalSorter(uses).prepare()
+
+
+def imports(file, nodes):
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in node.names:
+                path = base / name.name if base.is_dir() else base
+                if path.name == "_core" or path.is_dir() or path.with_suffix(".py").exists():
+                    yield path if path.name == "_core" or path.is_dir() else path.with_suffix(".py")
+
+
+def test_the_python_layers():
+    trees = {file: ast.parse(file.read_text()) for file in (ROOT / "shm_ring").rglob("*.py")}
+    uses = {file: set(imports(file, ast.walk(tree))) for file, tree in trees.items()}
+    assert sum(map(len, uses.values())) > 100
+    assert_layered(uses, PYTHON_LAYERS, ROOT / "shm_ring")
+    assert_layered(uses, SERVING_LAYERS, ROOT / "shm_ring" / "serving")
+    at_import = {file: set(imports(file, tree.body)) for file, tree in trees.items()}
+    graphlib.TopologicalSorter(at_import).prepare()
+
+
+def test_the_public_names():
+    assert sorted(shm_ring.__all__) == PUBLIC.split()
+    shown = {name for name in dir(shm_ring) if not name.startswith("_")}
+    assert shown - {"bench", "capi", "cli", "sb3", "serving", "vector"} == set(PUBLIC.split())
+    assert [name for name in dir(shm_ring.Server) if not name.startswith("_")] == [
+        *("client", "close", "name", "pids", "stats", "update")
+    ]
+
+
+def test_importing_it_imports_nothing_heavy():
+    script = """
+        import sys
+        from shm_ring import *
+        print(*{"torch", "gymnasium", "asyncio"} & set(sys.modules))
+    """
+    assert run(python(script)).stdout == "\n"
+
+
+def test_a_handle_that_was_pickled_under_the_first_releases_module_names():
+    modules = {
+        "_transport.handle": "_handle",
+        "_transport.ring": "_ring",
+        "owner._server": "_server",
+    }
+
+    def as_released(handle):
+        data = pickle.dumps(handle, protocol=0)
+        for now, then in modules.items():
+            data = data.replace(now.encode(), then.encode())
+        assert b"\nshm_ring._handle\n" in b"\n" + data[1:] and b"_transport" not in data
+        return pickle.loads(data)
+
+    with shm_ring.Ring(0) as ring:
+        as_released(ring.producer()).put(5)
+        assert as_released(ring).consumer().get() == 5
+    with shm_ring.serve(abs, example=0, backend="numpy", in_process=True) as server:
+        assert as_released(server).client()(-2) == 2
