@@ -10,6 +10,7 @@ ifeq ($(PYTHON),$(VENV)/bin/python)
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra)) $(EXTENSION)
 $(EXTENSION): | $(VENV)/.has-demo
 OLDEST_GYMNASIUM := build/gymnasium-1.1
+test: build/timm
 else
 needs = linked
 endif
@@ -63,11 +64,13 @@ build: $(call needs,demo)
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)
 
-# timm and torchvision come without their dependencies, which would replace torch.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(PYTHON) -m pip install --quiet -c constraints.txt "setuptools>=77" -e ".[$*]"
-	$(if $(filter test,$*),$(PYTHON) -m pip install --quiet --no-deps -c constraints.txt timm torchvision)
 	touch $@
+
+# Kept out of .venv: torchvision is built for another torch, and would break transformers there.
+build/timm: | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ timm torchvision
 
 build/gymnasium-1.1: | $(VENV)/bin/python
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ gymnasium==1.1.0

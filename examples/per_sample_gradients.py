@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from shm_ring import Client, Closed, Consumer, Empty, PeerDied, Producer, Ring, serve
+from shm_ring import Args, Client, Closed, Consumer, Empty, PeerDied, Producer, Ring, serve
 
 FEATURES, CLASSES = 4, 3
 TOLERANCE = 1e-4
@@ -45,7 +45,7 @@ def score(
         start.wait()  # all hold their seats now, and seats are spread evenly over the devices
         began, kept = time.monotonic(), []
         for first in range(0, args.samples, args.rows):
-            reply = derive({"x": x[first : first + args.rows], "y": y[first : first + args.rows]})
+            reply = derive(x[first : first + args.rows], y[first : first + args.rows])
             slopes.extend(np.linalg.norm(reply["gradient"], axis=1))
             curvatures.extend(np.trace(reply["hessian"], axis1=1, axis2=2))
             for row, i in enumerate(range(first, first + len(reply["gradient"]))):
@@ -75,16 +75,16 @@ def build_model(hidden: int) -> Any:
             log_probs: Tensor = func.functional_call(self.net, weights, (x,)).log_softmax(0)
             return -log_probs.gather(0, y[None])[0]
 
-        def forward(self, sample: dict[str, Tensor]) -> dict[str, Tensor]:
+        def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
             # The batcher runs without gradients, and torch.func takes its own. Nothing builds up
             # in .grad, where one sample's gradient would add to the next one's.
             theta = nn.utils.parameters_to_vector(self.net.parameters())
-            inputs = theta, sample["x"], sample["y"]
+            inputs = theta, x, y
             gradient = func.grad(self.loss)
             return {
                 "gradient": func.vmap(gradient, in_dims=(None, 0, 0))(*inputs),
                 "hessian": func.vmap(func.jacrev(gradient), in_dims=(None, 0, 0))(*inputs),
-                "batcher": torch.full_like(sample["y"], os.getpid()),  # to show who answered
+                "batcher": torch.full_like(y, os.getpid()),  # to show who answered
             }
 
     return Derivatives()
@@ -140,7 +140,7 @@ def main() -> None:
     with (
         serve(
             model,
-            example={"x": np.zeros(FEATURES, np.float32), "y": 0},
+            example=Args(np.zeros(FEATURES, np.float32), 0),
             rows=args.rows,
             clients=args.workers,
             device=devices,

@@ -3,8 +3,8 @@
     python examples/tree_search.py --actors 8 --moves 40
 
 `search` and `play` know nothing of shm_ring: they call a network's two methods. The program plays
-each game twice, once with the network itself and once served, and compares the searches. The network
-is untrained.
+each game twice, with the network itself and served, and compares the searches. The network is
+untrained.
 """
 
 import argparse

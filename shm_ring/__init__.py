@@ -57,6 +57,7 @@ _LAZY = {
 }
 
 if _TYPE_CHECKING:
+    from ._queue import JoinableQueue, Queue, get_context
     from ._records.example import Args, Ragged
     from .serving.owner._serve import serve
     from .serving.owner._server import Server
@@ -90,11 +91,13 @@ __all__ = [
     "Empty",
     "Error",
     "Full",
+    "JoinableQueue",
     "Misuse",
     "NoSeat",
     "PeerDied",
     "Pending",
     "Producer",
+    "Queue",
     "Ragged",
     "RemoteError",
     "Ring",
@@ -102,6 +105,7 @@ __all__ = [
     "Server",
     "SpecError",
     "Timeout",
+    "get_context",
     "get_include",
     "get_sources",
     "serve",

@@ -42,7 +42,13 @@ def in_code(page):
 
 
 # What the reference calls an instance of each class.
-INSTANCES = {"Producer": "out", "Consumer": "inp", "Args": "", "Ragged": ""}
+INSTANCES = {
+    "Producer": "out",
+    "Consumer": "inp",
+    "JoinableQueue": "queue",
+    "Args": "",
+    "Ragged": "",
+}
 
 
 @pytest.mark.parametrize("name", shm_ring.__all__)

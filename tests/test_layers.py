@@ -31,9 +31,9 @@ SERVING_LAYERS = [
     "_server",
 ]
 PUBLIC = """
-    Args Batch Batcher Channel Client Closed Consumer Empty Error Full Misuse NoSeat PeerDied Pending
-    Producer Ragged RemoteError Ring SegmentError Server SpecError Timeout get_include get_sources
-    serve
+    Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Misuse NoSeat
+    PeerDied Pending Producer Queue Ragged RemoteError Ring SegmentError Server SpecError Timeout
+    get_context get_include get_sources serve
 """
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import sys
+import os
 
 import numpy as np
 import pytest
@@ -10,6 +10,8 @@ import torch
 
 import shm_ring
 from shm_ring import Args, Ragged
+
+from support import ROOT, python, run
 
 pytestmark = pytest.mark.timeout(300)
 assert_near = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4)
@@ -50,36 +52,43 @@ def test_the_methods_of_a_stable_baselines3_policy():
     assert not np.allclose(*values)
 
 
-def import_timm():
-    """torchvision's compiled operators load only beside their own build of torch; timm needs none."""
-    if "torchvision" not in sys.modules:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                torch.library, "register_fake", lambda *_, **__: lambda function: function
-            )
-            pytest.importorskip("torchvision")
-    return pytest.importorskip("timm")
+RESNET = """
+    import importlib.util, sys, numpy as np, shm_ring, torch
+    if not importlib.util.find_spec("timm"):
+        sys.exit(print("timm is not installed"))
+    import timm
+    try:
+        model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
+    except OSError as error:
+        sys.exit(print(f"timm/resnet18.a1_in1k cannot be downloaded: {error}"))
 
-
-class AfterTimm:
-    """Goes before a model in its pickle, so that the batcher imports timm in the same way."""
-
-    def __reduce__(self):
-        return import_timm, ()
-
-
-def test_resnet18_from_timm():
-    with downloading("hf_hub:timm/resnet18.a1_in1k") as name:
-        model = import_timm().create_model(name, pretrained=True)
     images = np.random.default_rng(0).normal(size=(3, 3, 96, 96)).astype(np.float32)
-    served = functools.partial(lambda _, net, x: net(x), AfterTimm(), model)
-    with shm_ring.serve(served, example=images[0], device="cpu") as server, torch.no_grad():
+    with shm_ring.serve(model, example=images[0], device="cpu") as server, torch.no_grad():
         assert model.training
         client = server.client()
         for _ in range(2):
             replies = [pending.result() for pending in list(map(client.submit, images))]
-            assert_near(replies, model.eval()(torch.from_numpy(images)))
-            server.update(nudge(model))
+            alone = model.eval()(torch.from_numpy(images))
+            np.testing.assert_allclose(replies, alone, rtol=1e-3, atol=1e-4)
+            model.conv1.weight *= 0.9
+            server.update(model)
+    print("equal")
+"""
+
+# torchvision's operators load only beside their own build of torch. ResNet needs none of them.
+WITHOUT_OPERATORS = """
+import torch
+torch.library.register_fake = lambda *_, **__: lambda function: function
+"""
+
+
+def test_resnet18_from_timm(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_OPERATORS)
+    path = os.pathsep.join([str(tmp_path), str(ROOT / "build" / "timm")])
+    verdict = run(python(RESNET), patience=280, env=os.environ | {"PYTHONPATH": path}).stdout
+    if "not installed" in verdict or "cannot be downloaded" in verdict:
+        pytest.skip(verdict.splitlines()[0])
+    assert verdict == "equal\n"
 
 
 def test_distilbert_for_sentiment():
