@@ -93,7 +93,7 @@ def measure(threads: int, repeats: int) -> Sample:
         for repeat in range(-1, repeats):  # the first only warms up
             for name, embed in contenders.items():
                 brief = repeat < 0 or "padded" in name  # whose cost is the same for any sentence
-                some = sentences[: 2 * CALLERS] if brief else sentences
+                some = sentences[:CALLERS] if brief else sentences
                 began = time.perf_counter()
                 vectors = list(pool.map(embed, some))
                 sample[f"{repeat} {name}"] = len(some) / (time.perf_counter() - began)
