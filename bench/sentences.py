@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 import shm_ring
-from shm_ring._records.call import Ragged
 
 from .payloads import WrongPayload
 from .results import Sample, missing
@@ -72,7 +71,7 @@ def _contenders(model: Encoder, threads: int, stack: contextlib.ExitStack) -> di
 
     cores, fixed = threading.Semaphore(threads), served(np.ones(LONGEST, np.int64))
     contenders: dict[str, Embed] = {
-        "shm_ring, Ragged": served(Ragged(np.int64(1), max=LONGEST)),
+        "shm_ring, Ragged": served(shm_ring.Ragged(np.int64(1), max=LONGEST)),
         "shm_ring, padded to max": lambda ids: fixed(_padded(ids, LONGEST)),
         "unbatched": embed_alone,
     }
