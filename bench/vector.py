@@ -73,6 +73,7 @@ def _contenders(name: str, settings: Settings) -> list[Contender]:
     # PufferLib's workers and its caller all spin, and its workers must divide the environments.
     most = max(count for count in (2, 4, 8, 16) if count <= max(cores, 2))
     puffers = [(most // 2, COUNT), (most, COUNT), (most, COUNT // 2), (min(2 * most, COUNT), 8)]
+    puffers.append((min(2 * most, COUNT), 4))
     return [
         Contender("shm_ring", "ours"),
         Contender("SyncVectorEnv", "gymnasium_sync"),

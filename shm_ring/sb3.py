@@ -14,7 +14,7 @@ from stable_baselines3.common import env_util, vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import obs_space_info
 
-from .vector import _worker
+from .vector import _calls, _worker
 from .vector._engine import Engine
 from .vector._pool import Pool
 from .vector._rules import BaselinesRules
@@ -123,11 +123,11 @@ class VecEnv(vec_env.VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         """Say whether every environment has the attribute, which need not pickle."""
-        return all(self._apply(None, _worker.has_attr, attr_name))
+        return all(self._apply(None, _calls.has_attr, attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Return an attribute of these environments."""
-        return self._apply(indices, _worker.get_attr, attr_name)
+        return self._apply(indices, _calls.get_attr, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set an attribute on the outermost wrapper of these environments."""
@@ -141,7 +141,7 @@ class VecEnv(vec_env.VecEnv):
         **method_kwargs: Any,
     ) -> list[Any]:
         """Call a method of these environments."""
-        return self._apply(indices, _worker.call_method, method_name, method_args, method_kwargs)
+        return self._apply(indices, _calls.call_method, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(
         self,

@@ -16,21 +16,17 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
 from .. import _checks
-from .._errors import Timeout
-from . import _arguments, _worker
-from ._engine import Engine, deadline_after
+from . import _arguments, _calls, _worker
+from ._engine import Engine
 from ._failures import name_envs
 from ._infos import REFUSALS, batch_infos
 from ._memory import Array
 from ._pool import Pool
 from ._rules import GymnasiumRules
+from ._sent import Sent, choose, how_many
 from ._task import Command, Task
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
-
-
-class _NothingSent(NoAsyncCallError, ValueError):
-    """`recv()` came before `send`: a wait with no call, which asks for more than was sent."""
 
 
 class VectorEnv(gymnasium.vector.VectorEnv):
@@ -81,7 +77,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
             self._device = Device(device)
         self._pending: tuple[str, Task] | None = None  # begun by `*_async`
-        self._sent: dict[int, Task] = {}  # begun by `send`, by environment
+        self._sent: Sent = {}
         self._may_drop = False  # those calls timed out or were interrupted, so another may begin
         self._engine = Engine(
             self.env_fns,
@@ -200,27 +196,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         """
         if not self._engine.is_running:
             self._refuse()
-        sent, deadline = self._sent, deadline_after(_checks.seconds("timeout", timeout))
-        count = len(sent) if count is None else _checks.count("count", count, 2**63)
-        if not sent:
-            raise _NothingSent("recv: nothing was sent", "send")
-        if count > len(sent):
-            raise ValueError(f"recv: asked for {count} environments, but {len(sent)} were sent")
+        count, timeout = how_many(self._sent, count), _checks.seconds("timeout", timeout)
         self._may_drop = True
-        while len(ready := self._ready()) < count:
-            if not self._engine.advance(deadline):
-                raise Timeout(f"recv timed out: {self._engine.lateness(set(sent.values()))}")
-        ids = sorted(index for _, index in sorted(ready)[:count])
-        remaining, pickled, reports = sent.copy(), {}, {}
-        for index in ids:
-            task = remaining.pop(index)
-            if index in task.failures:
-                error = task.failures[index].revive(index)
-                del sent[index]
-                raise error
-            if index in task.values:
-                reports[index] = task.values[index]
-            pickled[index] = task.pickled.get(index, [])
+        ids, pickled, reports, remaining = choose(self._pool, self._sent, count, timeout)
         try:
             result = self._results(pickled, reports, ids)
         except REFUSALS:  # these steps can never be returned
@@ -241,7 +219,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self._require_idle("call_async")
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would bypass the vector environment: use {name}()")
-        calls = [[(_worker.call, name, args, kwargs)]] * self.num_envs
+        calls = [[(_calls.call, name, args, kwargs)]] * self.num_envs
         self._begin("call", self._pool.command(_worker.APPLY, calls))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
@@ -264,7 +242,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise ValueError(
                 f"expected {self.num_envs} values, one for each environment, got {len(values)}"
             )
-        calls = [[(_worker.set_attr, name, value)] for value in values]
+        calls = [[(_calls.set_attr, name, value)] for value in values]
         self._begin("call", self._pool.command(_worker.APPLY, calls))
         self._may_drop = True
         self.call_wait()
@@ -305,8 +283,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _begin(self, kind: str, command: Command) -> None:
         engine, task = self._engine, Task(command)
-        engine.post(task, True)
-        self._pending, self._sent, self._may_drop = (kind, task), {}, True
+        sent = self._sent if kind == "call" else {}  # a call leaves their rows alone
+        engine.post(task, not sent)
+        self._pending, self._sent, self._may_drop = (kind, task), sent, True
         engine.flush()
         self._may_drop = False
 
@@ -324,15 +303,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if task.failures:
             task.raise_first()
         return task
-
-    def _ready(self) -> list[tuple[int, int]]:
-        """Return the environments that were sent and have answered, each after its arrival."""
-        worker_of = self._pool.worker_of
-        return [
-            (arrival, index)
-            for index, task in self._sent.items()
-            if (arrival := task.arrivals.get(worker_of[index]))
-        ]
 
     def _reader(self, ids: list[int] | None) -> Callable[[Array], Any]:
         if self._device:

@@ -5,12 +5,14 @@ A class from a notebook, a script or a function's body usually exists on both si
 which `except` and `isinstance` do not recognise.
 """
 
+import copyreg
 import functools
 import io
 import pickle
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 
 def dumps(value: Any) -> bytes:
@@ -21,10 +23,30 @@ def dumps(value: Any) -> bytes:
 
 def dumps_to_owner(value: Any) -> bytes:
     """Whatever a worker can name, its owner can too, so plain pickle usually does."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.dispatch_table = {**copyreg.dispatch_table, **_REDUCERS}
     try:
-        return pickle.dumps(value)
+        pickler.dump(value)
     except Exception:
         return dumps(value)
+    return file.getvalue()
+
+
+def _reduce_scalar(value: Any) -> tuple[type, tuple[Any]]:
+    """Infos are often full of NumPy's scalars, whose own pickling takes microseconds."""
+    kind = type(value)
+    return kind, (_SCALARS[kind](value),)
+
+
+_SCALARS: dict[type, type] = {
+    **dict.fromkeys((np.float32, np.float64), float),
+    **dict.fromkeys((np.int32, np.int64, np.uint8), int),
+    np.bool_: bool,
+}
+
+
+_REDUCERS = dict.fromkeys(_SCALARS, _reduce_scalar)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

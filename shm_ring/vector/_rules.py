@@ -35,6 +35,7 @@ class Rules:
         # An observation that is one array, of the right shape and dtype, needs only a copy.
         self._array: Any = rows.leaves[0] if type(self._tree.nesting) is int else None
         self._shape = None if self._array is None else self._array.shape[1:]
+        self._views = {} if self._array is None else {i: self._array[i, ...] for i in self.envs}
         self._dtype = None if self._array is None else self._array.dtype
 
     def inherit(self, observations: dict[int, Any], ended: set[int]) -> None:
@@ -57,7 +58,7 @@ class Rules:
             and observation.dtype == self._dtype
             and observation.shape == self._shape
         ):
-            self._array[index] = observation
+            self._views[index][...] = observation
             return
         leaves, tree = self._leaves, self._tree
         for array, leaf, path in zip(leaves, tree.split(observation), tree.paths, strict=True):
@@ -77,17 +78,10 @@ class Rules:
             return {**info, "restarted": True}
         return info
 
-    def _advance(self, index: int, action: Any) -> tuple[Any, Any, Any, Any]:
-        """Step, and write the reward and the flags. Return all but the reward."""
-        if index in self.lost:
-            self.lost.remove(index)
-            result = self.observations[index], 0.0, False, True, {"restarted": True}
-        else:
-            result = self.envs[index].step(action)
-            self.has_stepped = True
-        observation, self._rewards[index], terminated, truncated, info = result
-        self._terminated[index], self._truncated[index] = terminated, truncated
-        return observation, terminated, truncated, info
+    def _cut_short(self, index: int) -> tuple[Any, ...]:
+        """Return what stands for the step of an environment that was lost."""
+        self.lost.remove(index)
+        return self.observations[index], 0.0, False, True, {"restarted": True}
 
 
 class GymnasiumRules(Rules):
@@ -122,8 +116,12 @@ class GymnasiumRules(Rules):
             if self._disabled:
                 raise AssertionError("its episode is over, and autoreset is disabled: reset it")
             return self.reset(index, {})
-        was_lost = index in self.lost
-        observation, terminated, truncated, info = self._advance(index, action)
+        if was_lost := index in self.lost:
+            result = self._cut_short(index)
+        else:
+            result, self.has_stepped = self.envs[index].step(action), True
+        observation, self._rewards[index], terminated, truncated, info = result
+        self._terminated[index], self._truncated[index] = terminated, truncated
         if terminated or truncated:
             if self.same_step:
                 final = {"final_obs": observation, "final_info": {} if was_lost else _frozen(info)}
@@ -159,7 +157,12 @@ class BaselinesRules(Rules):
         return None, self._start(index, arguments or {})
 
     def step(self, index: int, action: Any) -> Any:
-        observation, terminated, truncated, info = self._advance(index, action)
+        if index in self.lost:
+            result = self._cut_short(index)
+        else:
+            result, self.has_stepped = self.envs[index].step(action), True
+        observation, self._rewards[index], terminated, truncated, info = result
+        self._terminated[index], self._truncated[index] = terminated, truncated
         info["TimeLimit.truncated"] = truncated and not terminated
         first = None
         if terminated or truncated:

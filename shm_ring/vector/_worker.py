@@ -125,12 +125,14 @@ class _Worker:
 
     def build(self) -> None:
         rules, inheritance = self._rules, self._plan.inheritance
+        cores = set()
         for index, make in self._plan.makers.items():
             self._running[0] = index
             try:
                 env = rules.build(make)
-                if any(env.unwrapped is other.unwrapped for other in rules.envs.values()):
+                if (core := id(getattr(env, "unwrapped", env))) in cores:
                     raise ValueError("two of env_fns returned the same environment")
+                cores.add(core)
                 rules.envs[index] = env
             except Exception as error:
                 if rules.envs:
@@ -219,8 +221,9 @@ class _Worker:
     def _describe(self, index: int, _: None) -> Any:
         if index in self._unbuilt:
             raise self._unbuilt[index]
-        if (env := self._rules.envs.get(index)) is None:
+        if self._unbuilt:
             return None
+        env = self._rules.envs[index]
         # An image's space is four times its size, so equal ones travel once.
         pickles = map(_pickling.dumps_to_owner, (env.observation_space, env.action_space))
         spaces = [self._spaces.setdefault(data, data) for data in pickles]
@@ -245,31 +248,3 @@ def _encode(values: dict[int, Any], pickled: dict[int, Any], failures: dict[int,
                 failures[index] = Failure.of(error)
                 del results[index]
     return _pickling.dumps_to_owner((values, pickled, failures))
-
-
-# What a face asks of an environment. These are here so that a worker imports no more to find them.
-
-
-def call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    found = env.get_wrapper_attr(name)
-    return found(*args, **kwargs) if callable(found) else found
-
-
-def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return env.get_wrapper_attr(name)(*args, **kwargs)
-
-
-def get_attr(env: Any, name: str) -> Any:
-    return env.get_wrapper_attr(name)
-
-
-def has_attr(env: Any, name: str) -> bool:
-    try:
-        env.get_wrapper_attr(name)
-    except AttributeError:
-        return False
-    return True
-
-
-def set_attr(env: Any, name: str, value: Any) -> None:
-    env.set_wrapper_attr(name, value)

@@ -101,6 +101,14 @@ def test_a_restart_can_be_interrupted():
             kill()
 
 
+def test_an_interrupted_start_leaves_nothing():
+    made = []
+    for _ in interrupted(lambda: made.append(VectorEnv(scripted(2), workers=2)), stride=37):
+        while made:
+            made.pop().close()
+    made.pop().close()
+
+
 def test_close_can_be_called_again():
     current = [VectorEnv(scripted(1))]
     for _ in interrupted(lambda: current[0].close(terminate=True), stride=3):

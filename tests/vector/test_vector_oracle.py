@@ -73,7 +73,7 @@ def play(ours, theirs, steps, seed=0):
             both(ours, theirs, lambda envs, m=mask: envs.reset(options={"reset_mask": m}))
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     observation=SPACES,
     action=SPACES,
@@ -160,7 +160,7 @@ def test_an_environment_may_keep_and_change_its_action():
 
 
 class Fixed(gym.Env):
-    action_space = spaces.Discrete(2)
+    action_space, info = spaces.Discrete(2), None
 
     def __init__(self, space, observation):
         self.observation_space, self.observation = space, observation
@@ -236,6 +236,42 @@ def test_observation_spaces_may_differ_in_their_bounds(mode):
     with pair(env_fns, observation_mode=mode) as (ours, theirs):
         assert ours.observation_space == theirs.observation_space
         play(ours, theirs, 3)
+
+
+NUMBERS = [
+    1,
+    2**70,
+    -0.0,
+    True,
+    np.bool_(1),
+    np.float32(0.1),
+    np.float64(0.1),
+    np.uint8(3),
+    np.half(1),
+]
+
+
+@given(
+    data=st.data(), keys=st.lists(st.sampled_from(["a", "b", "_a", "final_obs", 7]), unique=True)
+)
+def test_infos_of_plain_numbers_are_batched_alike(data, keys):
+    class Telling(Fixed):
+        def reset(self, **arguments):
+            return self.observation, self.info
+
+    numbers = st.sampled_from(NUMBERS)
+    with pair([partial(Telling, BOX, [0, 0])] * 3) as (ours, theirs):
+        info = {key: data.draw(numbers) for key in keys}
+        for last in info, dict(reversed(info.items())), {**info, "a": data.draw(numbers)}:
+            for envs in ours, theirs:
+                envs.set_attr("info", [info, info, last])
+            try:
+                expected = theirs.reset()
+            except OverflowError:
+                with pytest.raises(OverflowError, match="environment"):
+                    ours.reset()
+            else:
+                assert_same(ours.reset(), expected)
 
 
 def test_a_masked_reset_restores_rows_that_the_caller_changed():

@@ -227,6 +227,7 @@ def test_a_slow_environment_holds_up_only_its_worker(envs, tmp_path):
     with pytest.raises(ValueError, match="asked for 3"):
         envs.recv(3)
     (tmp_path / "go").touch()
+    assert envs.get_attr("steps") == (1, 0, 1, 2)
     _, _, terminated, _, info = envs.recv()
     assert info["env_id"].tolist() == [0, 3] and terminated.tolist() == [False, True]
 
