@@ -168,7 +168,7 @@ class VecEnv(vec_env.VecEnv):
         task.raise_first()
         infos, ids = [], range(self.num_envs)
         for index in ids:
-            info, first = task.values[index]
+            info, first = task.values.get(index) or ({"TimeLimit.truncated": False}, None)
             infos.append(info)
             if first is not None:
                 self.reset_infos[index] = first

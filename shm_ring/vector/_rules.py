@@ -141,7 +141,7 @@ def _frozen(info: Any) -> Any:
 
 
 class BaselinesRules(Rules):
-    """`DummyVecEnv`'s. A report is the step's info and the reset's, each of which may be None."""
+    """`DummyVecEnv`'s. A report is the step's info and the reset's, or None if they say nothing."""
 
     def build(self, make: Callable[[], Any]) -> Any:
         if isinstance(env := make(), gymnasium.Env):
@@ -169,4 +169,5 @@ class BaselinesRules(Rules):
             info["terminal_observation"] = observation
             observation, first = self.envs[index].reset()
         self._observe(index, observation)
-        return info, first
+        is_usual = type(info) is dict and len(info) == 1 and truncated is False and first is None
+        return None if is_usual else (info, first)

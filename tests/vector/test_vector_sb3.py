@@ -70,6 +70,13 @@ def test_observations_are_cast_as_loosely(space, observation):
         both(ours, theirs, lambda envs: (envs.reset(), envs.step(np.zeros(2))))
 
 
+def test_empty_infos_are_the_same():
+    with pair([partial(gym.make, "CartPole-v1", max_episode_steps=9)] * 3) as (ours, theirs):
+        both(ours, theirs, lambda envs: (envs.seed(0), envs.reset()))
+        for _ in range(20):
+            both(ours, theirs, lambda envs: envs.step(np.ones(3, int)))
+
+
 def test_spaces_that_do_not_fit_are_refused():
     with pytest.raises(NotImplementedError):
         VecEnv([maker(spaces.Dict(a=spaces.Dict(b=BOX)), BOX)], "fork")
