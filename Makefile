@@ -50,7 +50,7 @@ gpu:
 	$(CC) -std=c11 -O3 -shared -fPIC -fvisibility=hidden -fno-plt -DPy_LIMITED_API=0x030B0000 \
 		$$($(GPU_PYTHON) -c "import numpy, sysconfig; \
 			print('-isystem', numpy.get_include(), '-I', sysconfig.get_path('include'))") \
-		$(wildcard csrc/*.c csrc/*/*.c) -o $(EXTENSION) -pthread -lrt
+		$(wildcard csrc/*.c csrc/*/*.c) -o $(EXTENSION) -lpthread -lrt
 	timeout 280 $(GPU_PYTHON) -m pytest -q -m cuda $(GPU_TESTS); tests=$$?; \
 		timeout 170 $(GPU_PYTHON) -m bench.gpu $(GPU_BENCH) && exit $$tests
 

@@ -49,6 +49,8 @@ def pytest_xdist_auto_num_workers():
 def pytest_configure(config):
     # A shell starts a background job with SIGINT ignored, and children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not config.pluginmanager.hasplugin("timeout"):
+        config.addinivalue_line("markers", "timeout: a longer limit than the default")
     if isolation.is_allowed():
         isolation.own_dev_shm()
     elif not hasattr(config, "workerinput"):
@@ -59,7 +61,7 @@ def pytest_configure(config):
 def pytest_make_collect_report(collector):
     """`-m cuda` passes over a file that needs a package which is not there."""
     report = yield
-    absent = re.search(r"No module named '(?!shm_ring)(\w+)'", str(report.longrepr))
+    absent = re.search(r"No module named '(?!shm_ring(?!\.bench))[\w.]+'", str(report.longrepr))
     if report.failed and absent and collector.config.option.markexpr == "cuda":
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, absent[0])
     return report
@@ -111,11 +113,13 @@ def machine(request):
 
 
 @pytest.fixture(autouse=True)
-def time_limit_without_the_plugin(pytestconfig):
+def time_limit_without_the_plugin(pytestconfig, request):
     if pytestconfig.pluginmanager.hasplugin("timeout"):
         yield
         return
-    faulthandler.dump_traceback_later(float(pytestconfig.getini("timeout")), exit=True)
+    own = request.node.get_closest_marker("timeout")
+    seconds = own.args[0] if own else float(pytestconfig.getini("timeout"))
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
     yield
     faulthandler.cancel_dump_traceback_later()
 

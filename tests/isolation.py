@@ -21,12 +21,12 @@ def _call(function, *args):
 
 
 def own_dev_shm():
-    """Call it before any thread starts: threads that exist keep the old namespace."""
+    """Call it before any thread starts. A user becomes root in there, and so can call it again."""
     libc = ctypes.CDLL(None, use_errno=True)
     user, group = os.geteuid(), os.getegid()
     _call(libc.unshare, _NEW_MOUNTS | (_NEW_USERS if user else 0))
     if user:
-        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        maps = {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}
         for name, text in maps.items():
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
@@ -36,6 +36,8 @@ def own_dev_shm():
 
 @functools.cache
 def is_allowed():
+    if os.geteuid() and len(os.listdir("/proc/self/task")) > 1:
+        return False  # a process with threads cannot enter a user namespace
     return subprocess.run([sys.executable, "-S", __file__], capture_output=True).returncode == 0
 
 

@@ -5,6 +5,10 @@
 Each reply holds its request's own token, a count and a digest of the requests since the last reset,
 and the number that every weight holds, which must be the reply's version. The run fails on a wrong,
 lost or repeated reply, or unless memory, descriptors and /dev/shm stay flat after a warm-up.
+
+Batchers are killed in the first half, and must come back with the weights. The last one then serves
+the second half, so that a leak in it would add up. A second server, without state, answers ragged
+requests to two methods, many at a time from each actor, and no caller may notice its deaths.
 """
 
 import argparse
@@ -28,7 +32,7 @@ from support import FORK, PATIENCE, wait_until
 MODULUS = 2**31 - 1
 WEIGHTS = 1 << 17  # numbers in each of two tensors: 2 MB in all
 MEMORY_SLACK = 4 << 20
-RIGHT, WRONG, LOST, REPEATED = range(4)
+RIGHT, WRONG, LOST, REPEATED, RESETS = range(5)
 
 
 class Model(torch.nn.Module):
@@ -43,12 +47,33 @@ class Model(torch.nn.Module):
         return (x, count, digest, stamps.expand(len(x), 2)), (count, digest)
 
 
+class Sums:
+    def running(self, x):
+        return x.cumsum(1)
+
+    def total(self, x):
+        return x.sum(1)
+
+
+def ask_many(sums, draw):
+    requests = [
+        np.arange(draw.randrange(40)) + draw.randrange(999) for _ in range(draw.randrange(24))
+    ]
+    flights = [(x, sums.running.submit(x), sums.total.submit(x)) for x in requests]
+    draw.shuffle(flights)
+    return all(
+        np.array_equal(running.result(timeout=PATIENCE), x.cumsum())
+        and total.result(timeout=PATIENCE) == x.sum()
+        for x, running, total in flights
+    )
+
+
 def shared(*shape):
     """Return counters that forked children share. Each has one writer, so a kill tears none."""
     return np.frombuffer(mmap.mmap(-1, 8 * int(np.prod(shape))), np.int64).reshape(shape)
 
 
-def act(policy, tally, stop, seed):
+def act(policy, sums, tally, stop, seed):
     draw, ramp = random.Random(seed), np.arange(32)
     count = digest = version = 0
     previous = None
@@ -60,22 +85,30 @@ def act(policy, tally, stop, seed):
         count, digest = count + 1, (31 * digest + token) % MODULUS
         try:
             echo, its_count, its_digest, stamps = policy(token + ramp, timeout=PATIENCE)
+            state = policy.get_state(timeout=PATIENCE) if draw.random() < 0.01 else (count, digest)
         except shm_ring.Timeout:
             tally[LOST] += 1
             raise
+        except shm_ring.Misuse:  # the state went with a batcher
+            tally[RESETS] += 1
+            policy.reset()
+            count = digest = 0
+            continue
         if its_count > count or echo[0] == previous != token:
             verdict = REPEATED
         elif its_count < count:
             verdict = LOST
         else:
             is_whole = stamps[0] == stamps[1] == policy.version >= version
-            is_mine = its_digest == digest and (echo == token + ramp).all()
+            is_mine = (
+                state == (count, its_digest) == (count, digest) and (echo == token + ramp).all()
+            )
             verdict = RIGHT if is_whole and is_mine else WRONG
         tally[verdict] += 1
         assert verdict == RIGHT, f"sent {token}, got {echo, its_count, its_digest, stamps}"
         previous, version = token, policy.version
         if draw.random() < 0.01:
-            assert policy.get_state(timeout=PATIENCE) == (count, digest)
+            assert ask_many(sums, draw), "a ragged reply was wrong"
 
 
 def send(server, version, sending, stop):
@@ -91,17 +124,17 @@ def send(server, version, sending, stop):
 class Job:
     """The actors and the sender. Actor 0 is never killed, so that a leak in it would add up."""
 
-    def __init__(self, server, actors, seed):
-        self.server, self.draw = server, random.Random(seed)
-        (batcher,) = psutil.Process().children()
-        self.policy = server.client()
-        self.tallies, self.stop, self.sending = shared(actors, 4), shared(1), shared(1)
-        self.events = dict.fromkeys(["kills", "stops", "senders killed", "in an update"], 0)
+    def __init__(self, server, sums, actors, seed):
+        self.server, self.sums, self.draw = server, sums, random.Random(seed)
+        self.own_replies = 0
+        self.tallies, self.stop, self.sending = shared(actors, 5), shared(1), shared(1)
+        self.events = dict.fromkeys(
+            ["kills", "stops", "senders killed", "in an update", "batchers killed"], 0
+        )
+        self.batches_at_kill = {server: 0, sums: 0}
         self.stopped = {}  # actor: when it goes on
         self.sender = self.start_sender()
         self.actors = [self.start_actor(i) for i in range(actors)]
-        veteran = psutil.Process(self.actors[0].pid)
-        self.watched = {"owner": psutil.Process(), "batcher": batcher, "actor": veteran}
 
     def start(self, target, *args):
         process = FORK.Process(target=target, args=args, daemon=True)
@@ -110,13 +143,28 @@ class Job:
 
     def start_actor(self, i):
         seed = self.draw.getrandbits(64)
-        return self.start(act, self.server.client(), self.tallies[i], self.stop, seed)
+        return self.start(
+            act, self.server.client(), self.sums.client().methods, self.tallies[i], self.stop, seed
+        )
 
     def start_sender(self):
         # By the second reply, the batcher has any update that a dead sender posted.
-        for _ in range(2):
-            self.policy(np.arange(32), timeout=PATIENCE)
-        return self.start(send, self.server, self.policy.version, self.sending, self.stop)
+        self.own_replies += 2
+        with self.server.client() as policy:  # a new one, which has no state to have lost
+            for _ in range(2):
+                policy(np.arange(32), timeout=PATIENCE)
+            version = policy.version
+        return self.start(send, self.server, version, self.sending, self.stop)
+
+    def kill_batcher(self):
+        """Not one that is still running its predecessor's requests, which would get the blame."""
+        server = self.draw.choice([self.server, self.sums])
+        if server.stats()["batches"] > self.batches_at_kill[server] + 50 * len(self.actors):
+            restarts = server.stats()["restarts"]
+            os.kill(server.pids[0], signal.SIGKILL)
+            self.events["batchers killed"] += 1
+            wait_until(lambda: server.stats()["restarts"] > restarts, 3 * PATIENCE)
+            self.batches_at_kill[server] = server.stats()["batches"]
 
     def kill(self, process):
         process.kill()
@@ -150,16 +198,20 @@ class Job:
             del self.stopped[i]
 
     def usage(self):
-        files = Path("/dev/shm").glob(f"shm_ring.{os.getpid()}-*")
-        usage = {"/dev/shm bytes": sum(512 * file.stat().st_blocks for file in files)}
-        for name, process in self.watched.items():
+        file = Path(f"/dev/shm/shm_ring.{self.server.name}")
+        usage = {"/dev/shm bytes": 512 * file.stat().st_blocks}
+        pids = {"owner": os.getpid(), "batcher": self.server.pids[0], "actor": self.actors[0].pid}
+        for name, pid in pids.items():
+            process = psutil.Process(pid)
             memory = process.memory_info()
             usage[f"{name} memory"] = memory.rss - memory.shared
             usage[f"{name} descriptors"] = process.num_fds()
         return usage
 
     def counts(self):
-        replies = zip(["right", "wrong", "lost", "repeated"], self.tallies.sum(0), strict=True)
+        replies = zip(
+            ["right", "wrong", "lost", "repeated", "resets"], self.tallies.sum(0), strict=True
+        )
         counts = {**dict(replies), **self.events, "updates": self.server.stats()["version"]}
         return ", ".join(f"{name} {number:,}" for name, number in counts.items())
 
@@ -169,12 +221,15 @@ class Job:
         for process in self.sender, *self.actors:
             process.join(PATIENCE)
             assert process.exitcode == 0, "a process failed or hung at the end"
-        # A killed actor may leave one request that it never checked.
+        # A killed actor may leave one request that it never checked, and a killed batcher one each.
         stats, kills = self.server.stats(), self.events["kills"]
-        own = 2 * (1 + self.events["senders killed"])
-        unchecked = stats["requests"] - own - self.tallies[:, RIGHT].sum()
-        assert 0 <= unchecked <= kills, f"{unchecked} requests were served and not checked"
-        assert stats["clients_attached"] == 1 and stats["clients_lost"] <= kills, stats
+        unchecked = stats["requests"] - self.own_replies - self.tallies[:, RIGHT].sum()
+        most = kills + stats["restarts"] * len(self.actors)
+        assert 0 <= unchecked <= most, f"{unchecked} requests were served and not checked"
+        assert stats["clients_attached"] == 0 and stats["clients_lost"] <= kills, stats
+        assert self.tallies[:, RESETS].sum() <= stats["restarts"] * len(self.actors)
+        restarts = stats["restarts"] + self.sums.stats()["restarts"]
+        assert restarts == self.events["batchers killed"] and not self.sums.stats()["errors"]
 
     def close(self):
         for process in self.sender, *self.actors:
@@ -188,7 +243,11 @@ def soak(job, seconds):
     while (elapsed := time.monotonic() - began) < seconds or baseline is None:
         time.sleep(job.draw.uniform(0, 0.1))
         job.disturb()
-        if baseline is None and elapsed > seconds / 5:
+        is_early = elapsed < seconds / 2
+        if not job.events["batchers killed"] or (is_early and job.draw.random() < 0.02):
+            job.kill_batcher()
+            began = time.monotonic() - elapsed  # its start-up is no part of the run
+        elif baseline is None and elapsed > 0.6 * seconds:
             baseline = job.usage()
         if elapsed > (reports + 1) * min(seconds / 4, 10):
             reports += 1
@@ -208,11 +267,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with shm_ring.serve(
-        Model(), example=np.arange(32), state=(0, 0), clients=options.actors + 1, device="cpu"
-    ) as server:
+    common = {"clients": options.actors + 1, "device": "cpu", "restart": True}
+    methods = dict.fromkeys(["running", "total"], shm_ring.Ragged(0, max=40))
+    with (
+        shm_ring.serve(Model(), example=np.arange(32), state=(0, 0), **common) as server,
+        shm_ring.serve(Sums(), methods=methods, backend="numpy", **common) as sums,
+    ):
         file = Path(f"/dev/shm/shm_ring.{server.name}")
-        with contextlib.closing(Job(server, options.actors, options.seed)) as job:
+        with contextlib.closing(Job(server, sums, options.actors, options.seed)) as job:
             try:
                 soak(job, options.seconds)
             finally:

@@ -8,5 +8,6 @@ from support import ROOT, run
 
 def test_a_short_soak():
     output = run([sys.executable, ROOT / "tests/soak.py", "--seconds", 4, "--actors", 8]).stdout
-    assert re.search(r"in all: right [1-9][\d,]+, wrong 0, lost 0, repeated 0, kills [1-9]", output)
+    assert re.search(r"in all: right [1-9][\d,]+, wrong 0, lost 0, repeated 0, ", output)
+    assert re.search(r"in all: .* kills [1-9].* batchers killed [1-9]", output)
     assert output.endswith("passed\n")
