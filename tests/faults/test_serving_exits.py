@@ -43,6 +43,7 @@ def test_everybody_is_told_how_the_batcher_ended(number, words, caplog):
         else:
             server.client().submit(Fragile.POISON)
         wait_until(lambda: words in caplog.text and server._attached().core.status().finished)
+        assert server.pids == []
         attached = shm_ring.Channel.attach(server.name)
         for call in server.client(), attached.client(), lambda _: server.update(Fragile()):
             with pytest.raises(shm_ring.PeerDied, match=words):

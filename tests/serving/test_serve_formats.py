@@ -285,3 +285,9 @@ def test_the_models_log_goes_to_the_owners_handlers(caplog):
             "INFO",
             "5% of [b]",
         )
+
+
+def test_a_model_that_takes_only_one_row_is_served_with_max_batch_1():
+    fixed = torch.export.export(mlp(), (torch.ones(1, 4),)).module()
+    with threaded(fixed, max_batch=1) as server:
+        assert_close(server.client()(X), local(mlp(), X))

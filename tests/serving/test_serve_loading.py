@@ -171,3 +171,25 @@ def test_an_update_from_a_signal_handler_inside_another_works_or_says_why_not():
         finally:
             signal.signal(signal.SIGINT, previous)
     assert outcomes == {True, "refused"}
+
+
+class Odd(nn.Linear):
+    def __init__(self, value, spread):
+        super().__init__(4, 4)
+        self.register_buffer("links", (value * torch.eye(4)).to_sparse())
+        self.register_buffer("level", torch.tensor([value]).expand(4) if spread else torch.zeros(4))
+
+    def forward(self, x):
+        return super().forward(x) @ self.links.to_dense() + self.level
+
+
+def test_a_sparse_buffer_is_updated_and_one_that_takes_no_copy_changes_nothing():
+    with torch.inference_mode():
+        server = threaded(Odd(1.0, spread=False))
+    with server:
+        server.update(learner := Odd(2.0, spread=False))
+        assert_close(server.client()(X), local(learner, X))
+    with threaded(model := Odd(1.0, spread=True)) as server:
+        with pytest.raises(shm_ring.SpecError, match="level"):
+            server.update(learner)
+        assert_close(server.client()(X), local(model, X))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ... import _core
 from ..._records.convert import Array
 
-LARGE_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 20
 _SERIAL_ITEMS = 1 << 14  # torch works on so few in the calling thread
 
 
@@ -50,12 +50,16 @@ def _stream(destination: torch.Tensor, source: Any) -> bool:
     alike = (
         all(map(_is_plain, (destination, source)))
         and (destination.dtype, destination.shape) == (source.dtype, source.shape)
-        and source.nbytes >= LARGE_BYTES
+        and is_large(source)
         and abs(destination.data_ptr() - source.data_ptr()) >= source.nbytes
     )
     if alike:
         _core.stream(_bits(destination), _bits(source))
     return bool(alike)
+
+
+def is_large(value: Any) -> bool:
+    return _is_plain(value) and value.nbytes >= _LARGE_BYTES
 
 
 def _is_plain(tensor: Any) -> bool:

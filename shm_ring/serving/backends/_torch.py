@@ -92,7 +92,8 @@ def environment(threads: int) -> dict[str, str]:
 
 
 def private_copy(model: Any) -> Any:
-    model = _torch_models.private_copy(model)
+    with torch.inference_mode(False):  # or the copy could take no update
+        model = _torch_models.private_copy(model)
     if torch.cuda.is_initialized():  # a batcher reads the model on streams of its own
         tensors = [part for part, _ in reachable(model) if isinstance(part, torch.Tensor)]
         devices = {tensor.device.index for tensor in tensors if tensor.is_cuda}

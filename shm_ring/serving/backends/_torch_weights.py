@@ -52,9 +52,18 @@ def copy_in(memory: Array, weight: Weight, value: Any) -> None:
     _copies.copy_in(from_memory(memory, weight), value)
 
 
+def _takes_a_copy(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    overlaps = any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return not (overlaps or tensor.is_quantized or tensor.is_inference())
+
+
 def has_loader(module: nn.Module) -> bool:
     """Without one, a load only copies tensors that are known to fit, and so cannot fail."""
-    return any(
+    return not all(map(_takes_a_copy, (*module.parameters(), *module.buffers()))) or any(
         any(getattr(part, hooks, None) for hooks in _HOOKS)
         or any(
             not getattr(getattr(type(part), name), "__module__", "").startswith("torch.nn.modules.")
@@ -71,7 +80,7 @@ def load(module: nn.Module, values: dict[str, Any], metadata: Any, strict: bool)
         _prepare_for_loaders(module, state, metadata)
     elif metadata is not None:
         state._metadata = _own_metadata(module, metadata)
-    large = any(getattr(value, "nbytes", 0) >= _copies.LARGE_BYTES for value in values.values())
+    large = any(map(_copies.is_large, values.values()))
     try:
         with _copies.StreamingCopies() if large else contextlib.nullcontext():
             result = module.load_state_dict(state, strict=False)

@@ -79,17 +79,18 @@ class Forward:
         """Learn the reply's layout, and try it at two batch sizes."""
         config, longest = self._backend.config, self._request.max_length
         # One row shows up a careless squeeze(), but batch norm cannot train on it.
-        other_size = 1 if config.eval or config.max_batch in (1, 2) else 3
-        self.reply = self._learn(_SHORT)
+        sizes = (1, 2) if config.eval or config.max_batch == 2 else (3, 2)
+        sizes = (1, 1) if config.max_batch == 1 else sizes  # the model may take no more
+        self.reply = self._learn(sizes[1], _SHORT)
         if any(field.ragged for field in self.inputs):
             lengths = self._length(_SHORT), longest
-            self.reply = with_lengths(self.reply, self._learn(None), lengths)
+            self.reply = with_lengths(self.reply, self._learn(sizes[1], None), lengths)
         self._checker = OutputChecker(self._backend, "output", self.reply)
-        for rows in other_size, 2:
+        for rows in sizes:
             self(self._examples(rows, _SHORT), rows, self._length(_SHORT))
 
-    def _learn(self, length: int | None) -> Spec:
-        result = self._call_model(self._examples(2, length))
+    def _learn(self, rows: int, length: int | None) -> Spec:
+        result = self._call_model(self._examples(rows, length))
         spec = spec_of(self._backend, result[0])
         self._has_dataclass = has_dataclass(result)
         return spec

@@ -75,6 +75,4 @@ def main() -> NoReturn:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
-    while os.getppid() != owner:  # another thread is about to clean up after it
-        signal.pause()
     os._exit(status)  # without torch's slow teardown

@@ -125,7 +125,7 @@ class Pipeline:
         self._answer(station, station.stage.replies())
         # Falling at once and rising slowly errs on the side of looking early.
         took, usual = now - station.started_at, self._durations.get(self._kind(station), 0.0)
-        self._durations[self._kind(station)] = min(took, usual + (took - usual) / 4)
+        self._durations[self._kind(station)] = min(took, 1.25 * usual + _SPIN)
         return True
 
     def _answer(self, station: Station, replies: list[Array]) -> None:

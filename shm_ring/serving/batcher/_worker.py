@@ -68,6 +68,7 @@ def _start(
         raise Closed("the server was closed while it started")
     if not config.in_process:
         _core.unlink_with_owner(segment.core)
+        stack.callback(segment.core.unlink_if_orphaned)  # should the loop hear of it first
     updater = Updater(backend, model, segment, memfd)
     updater.publish() if address.equalise and not config.index else updater.catch_up()
     settings = config.index, config.max_batch, config.max_wait, config.cuda_graphs

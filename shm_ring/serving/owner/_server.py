@@ -58,6 +58,8 @@ class Server(NamedHandle):
     def pids(self) -> list[int]:
         """The batchers' process ids, in the order of `device`."""
         segment = self._attached()
+        if segment.core.status().finished:
+            return []
         if self._workers and segment.info.creator_pid == os.getpid():
             return self._workers.pids  # which knows of a successor before it has its seat
         seats = map(segment.core.reader, range(segment.info.readers))
