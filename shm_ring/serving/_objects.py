@@ -107,7 +107,9 @@ class Snapshot:
         for part, in_object in parts:
             if id(part) in unborn:
                 continue
-            if _is_array(part):
+            if is_tensor(part) and part.is_sparse and not shared:
+                self._undo.append(functools.partial(part.copy_, part.detach().clone()))
+            elif _is_array(part):
                 arrays += [part] * _can_save(part, shared)
             elif in_object or not shared or not isinstance(part, (*_CONTAINERS, types.CellType)):
                 self._save_object(part)
