@@ -48,6 +48,7 @@ extern PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
 extern PyType_Spec segment_spec, codec_spec, endpoint_spec, loan_spec, producer_spec, consumer_spec;
 extern PyMethodDef segment_functions[];
 PyObject *stream(PyObject *module, PyObject *args);
+void stream_bytes(char *to, const char *from, size_t size); /* a copy past the cache */
 
 typedef struct {
     PyObject_HEAD

@@ -74,6 +74,20 @@ int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel
     return parcel->pieces ? measure(parcel) : -1;
 }
 
+/* A piece that is too large to stay in the cache goes past it, and is not first read there. */
+static void copy_piece(struct sr_region *region, char *piece, uint64_t size, bool into_region)
+{
+    for (uint64_t done = 0, step; done < size; done += step) {
+        step = sr_min(size - done, region->unbroken);
+        char *shared = sr_region_skip(region, step);
+        char *to = into_region ? shared : piece + done, *from = into_region ? piece + done : shared;
+        if (size < 4 << 20)
+            memcpy(to, from, step);
+        else
+            stream_bytes(to, from, step);
+    }
+}
+
 void parcel_write(const struct parcel *parcel, struct sr_region region, bool may_yield)
 {
     if (PyBytes_CheckExact(parcel->pieces))
@@ -81,9 +95,9 @@ void parcel_write(const struct parcel *parcel, struct sr_region region, bool may
     else
         for (Py_ssize_t i = 0; i < PyList_Size(parcel->pieces); i++) {
             PyObject *piece = PyList_GetItem(parcel->pieces, i);
-            const char *data = data_of(piece);
+            char *data = data_of(piece);
             uint64_t size = sr_min(size_of(piece), region.size);
-            COPYING(may_yield ? size : 0, sr_region_write(&region, data, size));
+            COPYING(may_yield ? size : 0, copy_piece(&region, data, size, true));
         }
 }
 
@@ -122,7 +136,7 @@ static PyObject *read_piece(struct sr_region *region, uint64_t size, bool as_byt
                                : PyArray_SimpleNew(1, &length, NPY_UINT8);
     if (piece) {
         char *into = data_of(piece);
-        COPYING(may_yield ? size : 0, sr_region_read(region, into, size));
+        COPYING(may_yield ? size : 0, copy_piece(region, into, size, false));
     }
     return piece;
 }

@@ -7,7 +7,7 @@
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-static void stream_bytes(char *to, const char *from, size_t size)
+void stream_bytes(char *to, const char *from, size_t size)
 {
     enum { LINE = 64, PAGE = 4096, PAGES = 4 };
     size_t done = sr_min(-(uintptr_t)to % LINE, size);
@@ -23,7 +23,7 @@ static void stream_bytes(char *to, const char *from, size_t size)
     memcpy(to + done, from + done, size - done);
 }
 #else
-#define stream_bytes memcpy
+void stream_bytes(char *to, const char *from, size_t size) { memcpy(to, from, size); }
 #endif
 
 PyObject *stream(PyObject *Py_UNUSED(module), PyObject *args)

@@ -82,9 +82,14 @@ static uint64_t plan_chunk(struct sr_queue *q, uint64_t need, bool outgrown)
     uint64_t most = largest_chunk(q, need),
              before = p->view.chunk ? sr_chunk_capacity(&p->view) : 0;
     int64_t now = sr_os_now();
-    p->warm = need <= LARGE_CHUNK / 2 &&
-              (outgrown ? p->warm && before < most : before && now - p->opened_at < STREAM_TIME);
+    /* Where a chunk can hold all of `maxsize`, to outgrow one is no sign of a backlog. */
+    bool bounded = q->maxsize && q->maxsize <= most / need;
+    bool streams =
+        outgrown ? bounded || (p->warm && before < most) : before && now - p->opened_at < STREAM_TIME;
+    p->warm = streams && need <= LARGE_CHUNK / 2;
     p->opened_at = now;
+    if (outgrown && bounded && need > SMALL_CHUNK && sr_segment_lanes_used(&q->segment) == 1)
+        return most; /* each step on the way would cost its page faults */
     return sr_min(most, sr_max(2 * need, outgrown ? 2 * before : p->warm ? before : 0));
 }
 
