@@ -84,8 +84,8 @@ static uint64_t plan_chunk(struct sr_queue *q, uint64_t need, bool outgrown)
     int64_t now = sr_os_now();
     /* Where a chunk can hold all of `maxsize`, to outgrow one is no sign of a backlog. */
     bool bounded = q->maxsize && q->maxsize <= most / need;
-    bool streams =
-        outgrown ? bounded || (p->warm && before < most) : before && now - p->opened_at < STREAM_TIME;
+    bool streams = outgrown ? bounded || (p->warm && before < most)
+                            : before && now - p->opened_at < STREAM_TIME;
     p->warm = streams && need <= LARGE_CHUNK / 2;
     p->opened_at = now;
     if (outgrown && bounded && need > SMALL_CHUNK && sr_segment_lanes_used(&q->segment) == 1)
