@@ -87,12 +87,8 @@ class Engine:
         self._deaths = [0] * count
         self._next_check = 0.0
         self._fatal: str | None = None
-        self.file = SharedFile(count)
-        self._ring = Ring(bytes, capacity=RING_BYTES, producers=count)
-        self._replies = self._ring.consumer()
-        self._patiently = self._stream(_CHECK_PERIOD)
-        self._owner, self.is_running = os.getpid(), True
         with self.closing_on_error():
+            uninterrupted(partial(self._connect, count))
             _engines.add(self)
             _exit.ensure(_close_all, _exit.BEFORE_CHILDREN + 1)
             self._replies.__enter__()
@@ -101,6 +97,13 @@ class Engine:
                 limit = permits if permits and permits < count else None
                 plan = _worker.Plan(number, own, rules, limit, self.file, self._ring.producer())
                 self.workers += [self._start(plan)]
+
+    def _connect(self, count: int) -> None:
+        self.file = SharedFile(count)
+        self._ring = Ring(bytes, capacity=RING_BYTES, producers=count)
+        self._replies = self._ring.consumer()
+        self._patiently = self._stream(_CHECK_PERIOD)
+        self._owner, self.is_running = os.getpid(), True
 
     @contextlib.contextmanager
     def closing_on_error(self) -> Iterator[None]:

@@ -27,7 +27,7 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 def uninterrupted(call: Callable[[], None]) -> None:
-    """Put off Ctrl-C, which a fork hook would swallow, and which can leave `logging` locked."""
+    """Put off Ctrl-C, which fork hooks swallow, and which can strand a ring or a logging lock."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         return call()
@@ -47,12 +47,8 @@ class WorkerProcess:
     def __init__(self, context: Any, daemon: bool, plan: _worker.Plan) -> None:
         self.plan = plan
         self.pack = Sender(plan.file, plan.number, replies=False).pack
-        self.ring = Ring(bytes, capacity=RING_BYTES)
         try:
-            self.commands = self.ring.producer().__enter__()
-            # With the far end kept here too, closing also ends what a dead worker had started.
-            self._far_end, self._lifeline = Pipe(duplex=False)
-            _lifelines.add(self._lifeline)
+            uninterrupted(self._connect)
             plan.file.running(plan.number)[0] = IDLE
             self.process = context.Process(
                 target=_worker.main,
@@ -66,10 +62,17 @@ class WorkerProcess:
                 else:
                     self.process.start()
         except BaseException:
-            self.ring.close()
-            if lifeline := getattr(self, "_lifeline", None):
-                lifeline.close()
+            for name in "ring", "_lifeline":
+                if opened := getattr(self, name, None):
+                    opened.close()
             raise
+
+    def _connect(self) -> None:
+        self.ring = Ring(bytes, capacity=RING_BYTES)
+        self.commands = self.ring.producer().__enter__()
+        # With the far end kept here too, closing also ends what a dead worker had started.
+        self._far_end, self._lifeline = Pipe(duplex=False)
+        _lifelines.add(self._lifeline)
 
     def is_dead(self) -> bool:
         # Either alone can miss it: an environment's child may hold the sentinel open, and Ctrl-C
