@@ -29,7 +29,7 @@ FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # The binding's tests look for leaks in /dev/shm, so no other check may run beside them.
 all:
 	$(MAKE) -j$(JOBS) -Otarget --no-print-directory \
-		mutants ptrace model tsan asan fuzz aarch64 fuzz-spec
+		mutants ptrace model tsan asan fuzz aarch64 fuzz-spec queue
 	$(MAKE) --no-print-directory binding
 
 ptrace: $(BUILD)/plain/step
@@ -90,7 +90,10 @@ $(BUILD)/asan/_core.abi3.so: $(BINDING)
 sanitized = CC="$(CC)" $(FIXED_ADDRESSES) ./sanitized.sh $< $(BUILD)/$@ $(PYTHON)
 
 binding: $(BUILD)/asan/_core.abi3.so
-	$(sanitized) -m pytest -q -p no:cacheprovider $(ROOT)/tests/ring $(ROOT)/tests/channel
+	$(sanitized) -m pytest -q -p no:cacheprovider $(ROOT)/tests/ring $(ROOT)/tests/channel \
+		$(QUEUE_BINDING_TESTS)
 
 fuzz-spec: $(BUILD)/asan/_core.abi3.so
 	$(sanitized) $(CURDIR)/fuzz_spec.py $(SEED) $(SPEC_CASES)
+
+include queue.mk
