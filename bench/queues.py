@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shm_ring import Ring
-from shm_ring._queue import Queue
+from shm_ring import Queue, Ring
 
 from .isolate import FORK, isolated
 from .payloads import WrongPayload

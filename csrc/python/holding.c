@@ -80,8 +80,9 @@ static PyObject *collect_receipt(Holding *self, PyObject *number)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(sr_queue_collect_receipt(self->core, receipt));
 }
 
-static PyObject *cool(Holding *self, PyObject *Py_UNUSED(ignored))
+static PyObject *finish(Holding *self, PyObject *Py_UNUSED(ignored))
 {
+    holding_put_back(self);
     sr_queue_cool(self->core);
     return Py_NewRef(Py_None);
 }
@@ -103,7 +104,7 @@ static PyMethodDef methods[] = {
     {"issue_receipt", METHOD(issue_receipt), METH_NOARGS, NULL},
     {"sign_receipt", METHOD(sign_receipt), METH_O, NULL},
     {"collect_receipt", METHOD(collect_receipt), METH_O, NULL},
-    {"cool", METHOD(cool), METH_NOARGS, NULL},
+    {"finish", METHOD(finish), METH_NOARGS, NULL},
     {"_announce", METHOD(announce), METH_NOARGS, NULL},
     {0},
 };

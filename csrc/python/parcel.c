@@ -2,8 +2,8 @@
 
 PyObject *members[MEMBERS];
 
-/* Whether anything was unpickled since the last parcel_settle(). */
-static bool unsettled;
+/* Whether this thread has used the helper to unpickle since its last parcel_settle(). */
+static _Thread_local bool unsettled;
 
 bool intern_members(void)
 {
@@ -50,7 +50,7 @@ static int add_table(struct parcel *parcel)
     return failed;
 }
 
-static int measure(struct parcel *parcel)
+int parcel_measure(struct parcel *parcel)
 {
     if (!PyBytes_CheckExact(parcel->pieces))
         return add_table(parcel);
@@ -61,7 +61,7 @@ static int measure(struct parcel *parcel)
 int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel *parcel)
 {
     *parcel = (struct parcel){.pieces = plain_pack(helper, object)};
-    if (parcel->pieces ? measure(parcel) : PyErr_Occurred() != NULL)
+    if (parcel->pieces ? parcel_measure(parcel) : PyErr_Occurred() != NULL)
         return -1;
     if (parcel->pieces && parcel->size <= room)
         return 0;
@@ -71,7 +71,7 @@ int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel
         parcel->pieces = PyObject_CallMethodObjArgs(helper, members[DUMPS], object, limit,
                                                     parcel->references, NULL);
     Py_XDECREF(limit);
-    return parcel->pieces ? measure(parcel) : -1;
+    return parcel->pieces ? parcel_measure(parcel) : -1;
 }
 
 /* A piece that is too large to stay in the cache goes past it, and is not first read there. */
@@ -208,8 +208,15 @@ void parcel_settle(PyObject *helper)
         return;
     unsettled = false;
     PyObject *fetched = PyDict_GetItem(PyModule_GetDict(helper), members[FETCHED]);
-    if (fetched)
-        PyDict_Clear(fetched);
+    if (!fetched || PyDict_Size(fetched) <= 0)
+        return;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    if (thread)
+        PyDict_DelItem(fetched, thread);
+    Py_XDECREF(thread);
+    PyErr_Restore(type, error, traceback); /* in place of a KeyError, too */
 }
 
 PyObject *parcel_list(PyObject *values)

@@ -29,6 +29,7 @@ struct parcel {
 
 /* Tries harder to stay within `room` bytes, but may not. Free the parcel whatever the result. */
 int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel *parcel);
+int parcel_measure(struct parcel *parcel); /* completes one that has only pieces that were read */
 void parcel_write(const struct parcel *parcel, struct sr_region region, bool may_yield);
 void parcel_free(PyObject *helper, struct parcel *parcel, bool sent);
 

@@ -58,7 +58,10 @@ enum {
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "pickle's integers are copied as they lie");
 
-static inline bool is_numeric(int type) { return type <= NPY_CLONGDOUBLE || type == NPY_HALF; }
+static inline bool is_numeric(int type)
+{
+    return (unsigned)type <= NPY_CLONGDOUBLE || type == NPY_HALF;
+}
 
 /* Each returns NULL with no exception for what is not plain. `pieces` are a parcel's, or NULL. */
 PyObject *plain_pack(PyObject *helper, PyObject *value);

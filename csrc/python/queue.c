@@ -47,8 +47,10 @@ static PyObject *announce(Queue *self, PyObject *Py_UNUSED(ignored))
 
 static PyObject *close_queue(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    if (self->holding && !self->closed && !--self->holding->users)
+    if (self->holding && !self->closed && !--self->holding->users) {
+        holding_put_back(self->holding);
         sr_queue_let_go(self->holding->core);
+    }
     self->closed = true;
     return Py_NewRef(Py_None);
 }

@@ -15,8 +15,7 @@ typedef struct {
     PyObject *helper;
     PyObject *weak_references;
     Py_ssize_t users; /* the Queue objects that are open; the last lets go of the queue */
-    /* What was taken and not handed over, as an exception came between; oldest first. Each is a
-     * parcel's pieces, an object in a tuple of one, or the error that its unpickling raised. */
+    /* The pieces of items that were taken and not handed over, as an exception came between. */
     PyObject *undelivered;
     unsigned forks; /* sr_os_forks, in the process that took those */
     struct sr_backoff backoffs[SR_QUEUE_EVENTS];
@@ -41,6 +40,9 @@ static inline PyObject *holding_undelivered(Holding *self)
     }
     return self->undelivered;
 }
+
+/* Before it lets go: puts `undelivered` back into the queue, as far as there is room. */
+void holding_put_back(Holding *self);
 
 /* The holding of an open queue, or NULL with an exception. Ask again after any Python code. */
 Holding *queue_bind_slowly(Queue *self);

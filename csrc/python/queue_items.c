@@ -22,6 +22,23 @@ static HOT int send_parcel(Queue *self, const struct parcel *parcel, struct time
     }
 }
 
+void holding_put_back(Holding *self)
+{
+    PyObject *type, *error, *traceback, *undelivered = holding_undelivered(self);
+    PyErr_Fetch(&type, &error, &traceback);
+    for (Py_ssize_t i = 0; i < Py_SIZE(undelivered) && self->core->segment.fd >= 0; i++) {
+        struct parcel parcel = {.pieces = PyList_GetItem(undelivered, i)};
+        struct sr_region region;
+        if (parcel_measure(&parcel) || sr_queue_reserve(self->core, parcel.size, &region))
+            continue;
+        parcel_write(&parcel, region, false);
+        if (sr_queue_commit(self->core))
+            sr_queue_task_done(self->core); /* it was counted when it was first put */
+    }
+    PyList_SetSlice(undelivered, 0, Py_SIZE(undelivered), NULL);
+    PyErr_Restore(type, error, traceback);
+}
+
 PyObject *queue_put(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static const struct signature SIGNATURE = {"put", 1, 3, 3, {KEY_OBJ, KEY_BLOCK, KEY_TIMEOUT}};
@@ -30,6 +47,9 @@ PyObject *queue_put(Queue *self, PyObject *const *args, Py_ssize_t count, PyObje
     struct parcel parcel;
     if (((count != 1 || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
         !queue_holding(self) || parse_blocking(values[1], values[2], &timeout))
+        return NULL;
+    /* A put that is polled would else pickle each time, for nothing. */
+    if (sr_queue_is_full(self->holding->core) && queue_await(self, SR_QUEUE_ROOM, &timeout))
         return NULL;
     PyObject *helper = self->holding->helper;
     int failed =
@@ -77,7 +97,7 @@ static int stand_back(void)
     return PyErr_CheckSignals();
 }
 
-/* Takes the next item, as an entry of `undelivered`. Returns NULL with no exception if there is
+/* Takes the pieces of the next item. Returns NULL with no exception if there is
  * none; and with no `timeout`, also for one that another getter is copying. */
 static HOT PyObject *take(Queue *self, struct timeout *timeout)
 {
@@ -85,9 +105,9 @@ static HOT PyObject *take(Queue *self, struct timeout *timeout)
         struct sr_queue *q = holding->core;
         PyObject *undelivered = holding_undelivered(holding);
         if (Py_SIZE(undelivered)) {
-            PyObject *entry = Py_NewRef(PyList_GetItem(undelivered, 0));
+            PyObject *pieces = Py_NewRef(PyList_GetItem(undelivered, 0));
             PyList_SetSlice(undelivered, 0, 1, NULL);
-            return entry;
+            return pieces;
         }
         /* Two items in a row mark a stream, which is worth pacing; a request and its reply do not.
          */
@@ -110,99 +130,76 @@ static HOT PyObject *take(Queue *self, struct timeout *timeout)
     return NULL;
 }
 
-static HOT PyObject *await_entry(Queue *self, struct timeout *timeout)
+static HOT PyObject *await_pieces(Queue *self, struct timeout *timeout)
 {
-    PyObject *entry;
-    while (!(entry = take(self, timeout)) && !PyErr_Occurred() &&
+    PyObject *pieces;
+    while (!(pieces = take(self, timeout)) && !PyErr_Occurred() &&
            !queue_await(self, SR_QUEUE_ITEM, timeout)) {
     }
-    return entry;
-}
-
-static void keep_first(Holding *holding, PyObject *entry)
-{
-    if (entry)
-        PyList_Insert(holding_undelivered(holding), 0, entry);
-}
-
-/* Steals the entry. After a signal handler's exception it is kept for the next call; after its own
- * it is `spoilt`. */
-static HOT PyObject *open_entry(Holding *holding, PyObject *entry, bool *spoilt)
-{
-    PyObject *object = NULL;
-    if (PyTuple_CheckExact(entry))
-        object = Py_NewRef(PyTuple_GetItem(entry, 0));
-    else if ((*spoilt = PyExceptionInstance_Check(entry)))
-        PyErr_SetObject((PyObject *)Py_TYPE(entry), entry);
-    else if (!(object = parcel_unpack(holding->helper, entry)) &&
-             !(*spoilt = !parcel_interrupted(holding->helper)))
-        keep_first(holding, entry);
-    parcel_settle(holding->helper);
-    Py_DECREF(entry);
-    return object;
+    return pieces;
 }
 
 PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static const struct signature SIGNATURE = {"get", 0, 2, 2, {KEY_BLOCK, KEY_TIMEOUT}};
-    PyObject *values[] = {Py_True, Py_None};
+    PyObject *values[] = {Py_True, Py_None}, *pieces;
     struct timeout timeout;
-    bool spoilt;
     if (((count || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
-        parse_blocking(values[0], values[1], &timeout))
+        parse_blocking(values[0], values[1], &timeout) || !(pieces = await_pieces(self, &timeout)))
         return NULL;
-    PyObject *entry = await_entry(self, &timeout);
-    return entry ? open_entry(self->holding, entry, &spoilt) : NULL;
+    Holding *holding = self->holding;
+    PyObject *object = parcel_unpack(holding->helper, pieces);
+    if (!object && parcel_interrupted(holding->helper))
+        PyList_Insert(holding_undelivered(holding), 0, pieces);
+    parcel_settle(holding->helper);
+    Py_DECREF(pieces);
+    return object;
 }
 
-/* A list was cut short by an exception. One that is an item's own is kept for the next call, and
- * the list goes out. With any other, it is the list that is kept. Steals the list. */
-static PyObject *cut_short(Holding *holding, PyObject *list, bool spoilt)
+/* Unpacks items into `objects`, with their pieces in `taken`, and steals the first pieces. An item
+ * that cannot be unpickled ends the list, and is kept for the next call unless it is the first.
+ * After any other exception all are kept. */
+static int gather(Queue *self, PyObject *pieces, Py_ssize_t most, PyObject *taken,
+                  PyObject *objects)
 {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    if (spoilt) {
-        keep_first(holding, error);
-        Py_XDECREF(type);
-        Py_XDECREF(error);
-        Py_XDECREF(traceback);
-        return list;
+    Holding *holding = self->holding;
+    for (;;) {
+        PyObject *object =
+            PyList_Append(taken, pieces) ? NULL : parcel_unpack(holding->helper, pieces);
+        bool failed = !object || PyList_Append(objects, object);
+        bool spoilt = !object && !parcel_interrupted(holding->helper);
+        if (spoilt && Py_SIZE(objects)) {
+            PyErr_Clear();
+            PyList_Insert(holding_undelivered(holding), 0, pieces);
+        } else if (failed && !spoilt) {
+            PyList_SetSlice(holding_undelivered(holding), 0, 0, taken);
+        }
+        Py_XDECREF(object);
+        Py_DECREF(pieces);
+        if (failed || Py_SIZE(objects) == most)
+            return PyErr_Occurred() ? -1 : 0;
+        if (!(pieces = take(self, NULL))) {
+            PyErr_Clear(); /* nothing was taken, and the next call meets it again */
+            return 0;
+        }
     }
-    PyObject *undelivered = holding_undelivered(holding);
-    for (Py_ssize_t i = 0; i < Py_SIZE(list); i++) {
-        PyObject *entry = PyTuple_Pack(1, PyList_GetItem(list, i));
-        if (entry)
-            PyList_Insert(undelivered, i, entry);
-        Py_XDECREF(entry);
-    }
-    Py_DECREF(list);
-    PyErr_Restore(type, error, traceback);
-    return NULL;
 }
 
 PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static const struct signature SIGNATURE = {"get_many", 1, 1, 2, {KEY_COUNT, KEY_TIMEOUT}};
-    PyObject *values[] = {NULL, Py_None}, *list;
+    PyObject *values[] = {NULL, Py_None};
     struct timeout timeout;
     Py_ssize_t most;
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
-        parse_size(values[0], "count", 1, &most) || parse_blocking(Py_True, values[1], &timeout) ||
-        !(list = PyList_New(0)))
+        parse_size(values[0], "count", 1, &most) || parse_blocking(Py_True, values[1], &timeout))
         return NULL;
-    bool spoilt = false;
-    for (PyObject *entry = await_entry(self, &timeout); entry;) {
-        PyObject *object = open_entry(self->holding, entry, &spoilt);
-        bool more = object && !PyList_Append(list, object) && Py_SIZE(list) < most && !self->closed;
-        Py_XDECREF(object);
-        /* A failure to take one more has taken nothing, and the next call meets it again. */
-        if (!(entry = more ? take(self, NULL) : NULL) && more)
-            PyErr_Clear();
-    }
-    if (!PyErr_Occurred())
-        return list;
-    if (Py_SIZE(list))
-        return cut_short(self->holding, list, spoilt);
-    Py_DECREF(list);
-    return NULL;
+    PyObject *taken = PyList_New(0), *objects = taken ? PyList_New(0) : NULL;
+    PyObject *first = objects ? await_pieces(self, &timeout) : NULL;
+    if (!first || gather(self, first, most, taken, objects))
+        Py_CLEAR(objects);
+    if (first)
+        parcel_settle(self->holding->helper);
+    Py_XDECREF(taken);
+    return objects;
 }

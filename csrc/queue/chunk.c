@@ -1,5 +1,6 @@
 #include "chunk.h"
 
+#include <errno.h>
 #include <inttypes.h>
 
 uint64_t sr_queue_claim(const struct sr_queue *q, uint64_t bytes)
@@ -20,8 +21,9 @@ static bool is_in_place(uint64_t offset, uint64_t bytes)
 
 static int refused(uint64_t bytes, int error)
 {
-    return sr_fail_segment(error, "the system refused %" PRIu64 " bytes for a queue: %s", bytes,
-                           strerror(error));
+    return sr_fail_segment(error, "the system refused %" PRIu64 " bytes for a queue: %s%s", bytes,
+                           strerror(error),
+                           error == EFBIG ? " (ulimit -f counts all that it was ever given)" : "");
 }
 
 int sr_chunk_create(const struct sr_queue *q, uint64_t bytes, struct sr_chunk_view *view)
@@ -30,16 +32,28 @@ int sr_chunk_create(const struct sr_queue *q, uint64_t bytes, struct sr_chunk_vi
     if (!is_in_place(offset, bytes))
         return sr_queue_damaged(q);
     char *base;
-    int error = sr_os_allocate(q->segment.fd, offset, bytes);
-    if (error || (error = sr_os_map_file(q->segment.fd, offset, bytes, true, &base))) {
+    int fd = q->segment.fd, error = sr_os_allocate(fd, end - 1, 1);
+    if (error || (error = sr_os_allocate(fd, offset, 1)) ||
+        (error = sr_os_map_file(fd, offset, bytes, &base))) {
         /* Nobody else knew of the range. Taking it back matters under a limit on file sizes. */
-        sr_os_deallocate(q->segment.fd, offset, bytes);
+        sr_os_deallocate(fd, offset, bytes);
         atomic_compare_exchange_strong(&q->header->end, &end, offset);
         return refused(bytes, error);
     }
     *view = (struct sr_chunk_view){(struct sr_chunk *)base, offset, bytes};
     view->chunk->bytes = bytes;
     atomic_store(&view->chunk->write, SR_CHUNK_BUSY);
+    return SHM_RING_OK;
+}
+
+int sr_chunk_fill(const struct sr_queue *q, const struct sr_chunk_view *view)
+{
+    int error = sr_os_allocate(q->segment.fd, view->offset, view->bytes);
+    if (error) {
+        sr_chunk_abandon(q, view);
+        return refused(view->bytes, error);
+    }
+    sr_os_populate((char *)view->chunk, view->bytes);
     return SHM_RING_OK;
 }
 
@@ -55,7 +69,7 @@ int sr_chunk_open(const struct sr_queue *q, uint32_t lane, uint64_t offset,
     if (unread || !is_in_place(offset, bytes) || offset + bytes > facts.size)
         return sr_queue_damaged(q);
     char *base;
-    int error = sr_os_map_file(q->segment.fd, offset, bytes, false, &base);
+    int error = sr_os_map_file(q->segment.fd, offset, bytes, &base);
     if (error)
         return refused(bytes, error);
     *view = (struct sr_chunk_view){(struct sr_chunk *)base, offset, bytes};
@@ -87,6 +101,12 @@ void sr_chunk_pass(const struct sr_queue *q, uint32_t lane, struct sr_chunk_view
     free_data(q, view); /* first, so that a kill costs a page at most */
     atomic_compare_exchange_strong(&q->header->lanes[lane].first, &offset, next);
     sr_chunk_close(q, lane, view);
+}
+
+void sr_chunk_abandon(const struct sr_queue *q, const struct sr_chunk_view *view)
+{
+    atomic_fetch_xor(&view->chunk->write, SR_CHUNK_BUSY ^ SR_CHUNK_SEALED);
+    free_data(q, view);
 }
 
 void sr_chunk_seal(const struct sr_queue *q, const struct sr_chunk_view *view)

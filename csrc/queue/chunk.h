@@ -11,8 +11,23 @@ uint64_t sr_queue_claim(const struct sr_queue *q, uint64_t bytes);
 
 int sr_queue_damaged(const struct sr_queue *q) __attribute__((cold));
 
-/* A new chunk, busy and not yet linked. */
+/* A new chunk is busy. Link it before it is filled with memory, which a kill would else leak. */
 int sr_chunk_create(const struct sr_queue *q, uint64_t bytes, struct sr_chunk_view *view);
+int sr_chunk_fill(const struct sr_queue *q, const struct sr_chunk_view *view);
+
+/* Seals a busy chunk that holds no untaken item. Only for whoever has the lock of its lane. */
+void sr_chunk_abandon(const struct sr_queue *q, const struct sr_chunk_view *view);
+
+/* Reloads `tail` for the getter, and makes sure that every lane up to it has a source. */
+int sr_queue_reload(struct sr_queue *q);
+
+/* The lane's last ticket. It is exact while nobody else can put into that lane. */
+static inline uint64_t sr_queue_last(const struct sr_queue *q, uint32_t lane)
+{
+    uint64_t tail = atomic_load(&q->header->tail);
+    return tail % SR_MAX_LANES == lane ? tail >> SR_LANE_BITS
+                                       : atomic_load(&q->header->lanes[lane].last);
+}
 
 /* Maps a chunk of this lane. Returns SR_AGAIN if it has been passed. */
 int sr_chunk_open(const struct sr_queue *q, uint32_t lane, uint64_t offset,

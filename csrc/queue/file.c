@@ -55,7 +55,7 @@ static int map_header(int fd, char **base)
 {
     int unlocked, error = sr_os_reopen(fd, &unlocked);
     if (!error) {
-        error = sr_os_map_file(unlocked, 0, header_bytes(), false, base);
+        error = sr_os_map_file(unlocked, 0, header_bytes(), base);
         sr_os_close(unlocked);
     }
     return error;

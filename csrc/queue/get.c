@@ -4,14 +4,12 @@
 
 #include "chunk.h"
 
-#define TIDY_PERIOD (250 * SR_MS)
 enum { CONTESTED_BYTES = 256 << 10 };
 
 /* What a look at one lane can find, beside the item and an error. */
 enum { LOOK_AGAIN = SR_AGAIN, ELSEWHERE = SR_AGAIN - 1 };
 
-/* Reloads `tail`, and makes sure that every lane up to it has a source. */
-static int reload_tail(struct sr_queue *q)
+int sr_queue_reload(struct sr_queue *q)
 {
     struct sr_queue_getter *g = &q->getter;
     /* [tail] */
@@ -112,7 +110,7 @@ int sr_queue_peek(struct sr_queue *q, struct sr_queue_item *item)
     int status;
     do {
         uint64_t head = atomic_load(&q->header->head);
-        if (q->getter.tail <= head && (status = reload_tail(q)))
+        if (q->getter.tail <= head && (status = sr_queue_reload(q)))
             return status;
         status = q->getter.tail <= head ? SHM_RING_TIMEOUT : look_in_lanes(q, head, item);
     } while (status == LOOK_AGAIN);
@@ -159,24 +157,4 @@ bool sr_queue_is_contested(struct sr_queue *q, const struct sr_queue_item *item)
     }
     /* Time for a slow copy, at two nanoseconds a byte. */
     return now - g->contested_at < (int64_t)sr_min(2 * item->region.size, 100 * SR_MS);
-}
-
-void sr_queue_tidy(struct sr_queue *q)
-{
-    struct sr_queue_getter *g = &q->getter;
-    int64_t now = sr_os_now();
-    if (now - g->tidied_at < TIDY_PERIOD)
-        return;
-    g->tidied_at = now;
-    for (uint32_t lane = 0; lane < g->lanes; lane++) {
-        struct sr_queue_source *source = &g->sources[lane];
-        if (source->view.bytes <= SR_KEPT_CHUNK_BYTES)
-            continue;
-        uint64_t write = atomic_load(&source->view.chunk->write);
-        if (write == source->tidied || sr_chunk_is_passed(q, lane, source->view.offset)) {
-            sr_chunk_seal(q, &source->view);
-            sr_chunk_close(q, lane, &source->view);
-        }
-        source->tidied = write;
-    }
 }

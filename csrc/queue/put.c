@@ -93,26 +93,28 @@ static uint64_t plan_chunk(struct sr_queue *q, uint64_t need, bool outgrown)
     return sr_min(most, sr_max(2 * need, outgrown ? 2 * before : p->warm ? before : 0));
 }
 
-static int add_chunk(struct sr_queue *q, uint64_t need, bool outgrown)
+static int link_chunk(struct sr_queue *q, uint64_t capacity)
 {
     struct sr_queue_putter *p = &q->putter;
-    struct sr_queue_lane *lane = &q->header->lanes[p->lane];
     struct sr_chunk_view view;
-    int status = sr_chunk_create(q, chunk_bytes(plan_chunk(q, need, outgrown)), &view);
-    if (status && (status = sr_chunk_create(q, chunk_bytes(need), &view)))
+    int status = sr_chunk_create(q, chunk_bytes(capacity), &view);
+    if (status)
         return status;
     atomic_store(&view.chunk->warm, p->warm);
-    if (p->view.chunk) {
-        uint64_t tail = atomic_load(&q->header->tail);
-        atomic_store(&p->view.chunk->final,
-                     lane_of(tail) == p->lane ? tail >> SR_LANE_BITS : atomic_load(&lane->last));
-    }
+    if (p->view.chunk)
+        atomic_store(&p->view.chunk->final, sr_queue_last(q, p->lane));
     /* [link] pairs with [follow]: `final` and the new chunk's header are visible before this. */
-    atomic_store(p->view.chunk ? &p->view.chunk->next : &lane->first, view.offset);
+    atomic_store(p->view.chunk ? &p->view.chunk->next : &q->header->lanes[p->lane].first,
+                 view.offset);
     sr_chunk_close(q, p->lane, &p->view);
     p->view = view;
     p->written = p->read = p->petty = 0;
-    return SHM_RING_OK;
+    return sr_chunk_fill(q, &view);
+}
+
+static int add_chunk(struct sr_queue *q, uint64_t need, bool outgrown)
+{
+    return link_chunk(q, plan_chunk(q, need, outgrown)) ? link_chunk(q, need) : SHM_RING_OK;
 }
 
 static bool has_room(struct sr_queue_putter *p, uint64_t need)
@@ -158,10 +160,15 @@ static bool is_full(struct sr_queue *q, uint64_t tail)
            puts >= (q->putter.head = atomic_load(&q->header->head)) + q->maxsize;
 }
 
+bool sr_queue_is_full(struct sr_queue *q)
+{
+    return q->maxsize && is_full(q, atomic_load(&q->header->tail));
+}
+
 int sr_queue_reserve(struct sr_queue *q, uint64_t size, struct sr_region *region)
 {
     struct sr_queue_putter *p = &q->putter;
-    if (q->maxsize && is_full(q, atomic_load(&q->header->tail)))
+    if (sr_queue_is_full(q))
         return SHM_RING_TIMEOUT;
     int status = sr_os_holds(&p->lock) ? SHM_RING_OK : take_seat(q);
     if (status || (status = claim_room(q, sr_queue_frame_bytes(size))))

@@ -66,7 +66,7 @@ struct sr_queue_putter {
 
 struct sr_queue_getter {
     struct sr_queue_source *sources;
-    uint32_t lanes, current;
+    uint32_t lanes, current, tidy_from;
     uint64_t tail;              /* cached; only the count */
     uint64_t streak;            /* items taken since then */
     uint64_t marked, contested; /* tickets */
@@ -103,13 +103,14 @@ bool sr_queue_collect_receipt(struct sr_queue *q, uint64_t receipt);
 /* These two return SHM_RING_TIMEOUT, with no sentence, if the queue is full or empty. */
 int sr_queue_reserve(struct sr_queue *q, uint64_t size, struct sr_region *region);
 int sr_queue_peek(struct sr_queue *q, struct sr_queue_item *item);
+bool sr_queue_is_full(struct sr_queue *q); /* for a putter */
 bool sr_queue_commit(struct sr_queue *q);
 bool sr_queue_take(struct sr_queue *q, const struct sr_queue_item *item);
 
 /* Whether to leave a large item to the getter that is copying it. That holds only for a moment. */
 bool sr_queue_is_contested(struct sr_queue *q, const struct sr_queue_item *item);
 
-/* For a getter with time to spare: frees the drained chunks of streams that have stopped. */
+/* For a getter with time to spare: frees drained chunks that have been left alone. */
 void sr_queue_tidy(struct sr_queue *q);
 
 /* For a putter that has finished: its chunk is freed as soon as it drains. */

@@ -213,11 +213,16 @@ int sr_os_map(char *at, size_t size, int fd, uint64_t offset)
     return got == MAP_FAILED ? errno : 0;
 }
 
-int sr_os_map_file(int fd, uint64_t offset, size_t size, bool populate, char **base)
+int sr_os_map_file(int fd, uint64_t offset, size_t size, char **base)
 {
-    int flags = MAP_SHARED | (populate ? MAP_POPULATE : 0);
-    *base = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
+    *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
     return *base == MAP_FAILED ? errno : 0;
+}
+
+void sr_os_populate(char *base, size_t size)
+{
+    enum { POPULATE_WRITE = 23 }; /* of Linux 5.14; without it, each page faults at its first use */
+    madvise(base, size, POPULATE_WRITE);
 }
 
 void sr_os_unmap(char *base, size_t size) { munmap(base, size); }

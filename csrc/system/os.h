@@ -49,7 +49,8 @@ int sr_os_unlink(const char *path);
 /* Mappings. Reserve the addresses, then place parts of the file in them. */
 int sr_os_reserve_addresses(size_t size, char **base);
 int sr_os_map(char *at, size_t size, int fd, uint64_t offset);
-int sr_os_map_file(int fd, uint64_t offset, size_t size, bool populate, char **base); /* anywhere */
+int sr_os_map_file(int fd, uint64_t offset, size_t size, char **base); /* at any address */
+void sr_os_populate(char *base, size_t size); /* a hint, which saves a fault for each page */
 void sr_os_unmap(char *base, size_t size);
 uint32_t sr_os_page_size(void);
 

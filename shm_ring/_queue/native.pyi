@@ -18,8 +18,8 @@ class Holding:
     def issue_receipt(self) -> int: ...
     def sign_receipt(self, receipt: int, /) -> None: ...
     def collect_receipt(self, receipt: int, /) -> bool: ...
-    def cool(self) -> None:
-        """Say that this process's stream of puts has ended."""
+    def finish(self) -> None:
+        """At exit: put back what was not delivered, and end this process's stream of puts."""
 
     def _announce(self) -> tuple[object, int, int]:
         """For an event loop that waits for room."""

@@ -1,10 +1,11 @@
 """`Queue` and `JoinableQueue`."""
 
 import contextlib
+import copy
 import functools
 import operator
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from .._checks import brief
 from .._errors import Empty, Full, SegmentError
@@ -60,6 +61,9 @@ class Queue(_Native[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (type(self), sharing.send(self)), self.__getstate__()
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self, {id(value): value for value in vars(self).values()})
 
     def _attach(self) -> None:
         self._address.bind(self)

@@ -33,13 +33,13 @@ def create(queue: "native.Queue[Any]", maxsize: int) -> None:
 def _register(queue: "native.Queue[Any]", holding: native.Holding) -> None:
     queue._bind(holding)
     _held[holding.identify()[0]] = holding
-    _exit.ensure(_cool_all, _exit.AFTER_CHILDREN)
+    _exit.ensure(_finish_all, _exit.AFTER_CHILDREN)
 
 
-def _cool_all() -> None:
+def _finish_all() -> None:
     for ref in _held.valuerefs():
         if holding := ref():
-            holding.cool()
+            holding.finish()
 
 
 def _bind_to_held(queue: "native.Queue[Any]", identity: int) -> bool:
@@ -149,7 +149,7 @@ class _Keeper:
 
 _keeper = _Keeper()
 os.register_at_fork(after_in_child=_keeper.reset)
-util.register_after_fork(_keeper, lambda _: _exit.ensure(_cool_all, _exit.AFTER_CHILDREN))
+util.register_after_fork(_keeper, lambda _: _exit.ensure(_finish_all, _exit.AFTER_CHILDREN))
 
 
 class Inheritance:

@@ -2,12 +2,15 @@
 
 import dis
 import signal
-from types import FrameType
+from types import FrameType, FunctionType
+
+_CO_VARARGS = 4
 
 
 def is_from_handler(error: BaseException) -> bool:
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    # A closure's code can be a decorator's, which other functions share.
+    codes = {f.__code__ for f in handlers if isinstance(f, FunctionType) and not f.__closure__}
     entry, was_statement = error.__traceback__, False
     while entry:
         frame = entry.tb_frame
@@ -22,7 +25,8 @@ def is_from_handler(error: BaseException) -> bool:
 def _was_given_its_caller(frame: FrameType) -> bool:
     """A handler gets the frame that it interrupts. That marks a wrapped or removed one."""
     code, caller = frame.f_code, frame.f_back
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]
+    starred = bool(code.co_flags & _CO_VARARGS)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
     for value in map(frame.f_locals.get, names):
         if caller and any(item is caller for item in (value if type(value) is tuple else [value])):
             return True

@@ -34,15 +34,14 @@ _REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
 class _Pickler(pickle.Pickler):
-    buffers: list[Array]
     references: list[Reference]
     largest_tensor: float  # in bytes; a larger one goes by descriptor
 
     def reducer_override(self, value: Any) -> Any:
         global tensor_type
         kind = type(value)
-        if kind is np.ndarray and not value.dtype.hasobject and value.nbytes:
-            return self._reduce_array(value)
+        if kind is np.ndarray and not value.dtype.hasobject and value.itemsize:
+            return _reduce_array(value)
         if kind is Sent:
             self.references.append(reference := Descriptor(value))
             return reference.__reduce__()
@@ -54,33 +53,38 @@ class _Pickler(pickle.Pickler):
                 if reduced := _tensors.reduce_tensor(value, self.largest_tensor):
                     return reduced
             elif kind is getattr(torch, "UntypedStorage", None):
-                return _tensors.reduce_storage(value, self.largest_tensor)
+                return _tensors.reduce_storage(value, self.largest_tensor, self.references)
         reducer = _REDUCERS.get(kind)
         return reducer(value) if reducer else NotImplemented
 
-    def _reduce_array(self, array: Array) -> tuple[Any, ...]:
-        dtype = array.dtype
-        order = "F" if array.flags.fnc else "C"
-        self.buffers.append(array.ravel(order))  # type: ignore[arg-type]
-        # A stand-in, as pickle would make the buffer of a read-only array read-only on arrival.
-        buffer = pickle.PickleBuffer(_STAND_IN)
-        name = dtype.char if dtype.isbuiltin == 1 else dtype
-        return np.ndarray, (array.shape, name, buffer, 0, None, order)
+
+class _StandIn(bytearray):
+    """For an array's memory, which pickle would make read-only on arrival if it is so here."""
+
+    array: Array
 
 
-_STAND_IN = bytearray(1)
-
-
-def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
-    return memoryview(buffer).obj is not _STAND_IN
+def _reduce_array(array: Array) -> tuple[Any, ...]:
+    dtype, stand_in = array.dtype, _StandIn()
+    order: Any = "F" if array.flags.fnc else "C"
+    stand_in.array = array.ravel(order)
+    name = dtype.char if dtype.isbuiltin == 1 else dtype
+    return np.ndarray, (array.shape, name, pickle.PickleBuffer(stand_in), 0, None, order)
 
 
 def _dump(value: Any, references: list[Reference], largest_tensor: float) -> list[Any]:
     chunks: list[bytes] = []
-    pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, buffer_callback=_is_in_band)
-    pickler.buffers, pickler.references, pickler.largest_tensor = [], references, largest_tensor
+    buffers: list[Array] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if isinstance(owner := memoryview(buffer).obj, _StandIn):
+            buffers.append(owner.array)
+        return not isinstance(owner, _StandIn)
+
+    pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, buffer_callback=is_in_band)
+    pickler.references, pickler.largest_tensor = references, largest_tensor
     pickler.dump(value)
-    return [b"".join(chunks), *pickler.buffers]
+    return [b"".join(chunks), *buffers]
 
 
 def dumps(value: Any, room: int, references: list[Reference]) -> bytes | list[Any]:

@@ -78,15 +78,16 @@ class _Fetch:
         return os.dup(self._outcome)
 
 
-fetched: dict[Any, _Fetch] = {}  # by the call in progress, which empties it as it ends
+fetched: dict[int, dict[Any, _Fetch]] = {}  # by each thread's call, which drops them as it ends
 _kept: dict[Any, _Fetch] = {}  # by calls that were interrupted
 
 
 def _fetch(address: Any) -> _Fetch:
-    fetch = fetched[address] = fetched.get(address) or _kept.get(address) or _Fetch(address)
+    own = fetched.setdefault(_thread.get_ident(), {})
+    fetch = own[address] = own.get(address) or _kept.get(address) or _Fetch(address)
     _kept.pop(address, None)
     return fetch
 
 
 def keep_fetched() -> None:
-    _kept.update(fetched)
+    _kept.update(fetched.get(_thread.get_ident(), {}))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .convert import Array, is_tensor
+from .references import Reference
 
 
 def to_array(tensor: Any) -> Array | None:
@@ -61,12 +62,26 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
     tensor.__dict__.update(attributes)
 
 
-def reduce_storage(storage: Any, largest: float) -> Any:
+class _Counted(Reference):
+    """Under the strategy "file_system", torch counts each pickle as a user of its file."""
+
+    def __init__(self, storage: Any) -> None:
+        self._storages = [storage]
+
+    def withdraw(self) -> None:
+        if self._storages:
+            self._storages.pop()._shared_decref()
+
+
+def reduce_storage(storage: Any, largest: float, references: list[Reference]) -> Any:
     import torch
     from torch.multiprocessing.reductions import reduce_storage as by_descriptor
 
     if storage.device.type != "cpu" or storage.is_shared() or not storage.nbytes():
-        return by_descriptor(storage)  # type: ignore[no-untyped-call]
+        reduced = by_descriptor(storage)  # type: ignore[no-untyped-call]
+        if torch.multiprocessing.get_sharing_strategy() == "file_system":  # type: ignore[no-untyped-call]
+            references.append(_Counted(storage))
+        return reduced
     content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     return _rebuild_storage, (_shared_copy(content) if len(content) > largest else content.numpy(),)
 

@@ -1,8 +1,10 @@
 """Who keeps a queue alive, and what it costs in memory and descriptors."""
 
+import copy
 import errno
 import os
 import pickle
+import resource
 import time
 
 import numpy as np
@@ -10,7 +12,9 @@ import pytest
 import queue_actors
 from queue_actors import drain, files, memory
 
-from shm_ring import Empty, Full, Queue, SegmentError
+from shm_ring import Empty, Full, NoSeat, Queue, SegmentError
+from shm_ring._queue import native
+from shm_ring._records import objects
 
 from support import FORK, PATIENCE, python, run, running, succeeds, wait_until, with_dev_shm
 
@@ -149,6 +153,28 @@ def test_a_stream_keeps_its_pages_until_it_ends(end):
             assert flag.value == 2 or (succeeds(putter) and memory(queue) < MB)
 
 
+@pytest.mark.parametrize("grown", [2, 30])
+def test_an_idle_getter_frees_what_a_killed_putter_left(grown):
+    queue = Queue()
+    for _ in range(3):
+        before = memory(queue)
+        with running(queue.put, bytes(40 * MB)):
+            while memory(queue) < before + grown * MB:
+                pass
+    wait_until(lambda: (drain(queue), memory(queue))[1] < MB)
+
+
+def test_a_copy_and_a_kept_bad_item_hold_nothing_once_dropped():
+    def use():
+        queue = Queue()
+        queue.put_many([1, queue_actors.Call(int, "x")])
+        assert copy.copy(queue).get_many(2) == [1]
+
+    before = files()
+    use()
+    assert files() <= before
+
+
 def test_a_small_dev_shm_limits_nothing():
     code = """
         import resource, shm_ring
@@ -200,3 +226,19 @@ def test_putters_that_come_and_die_reuse_a_few_lanes():
             os._exit(0)
         os.waitpid(pid, 0)
     assert memory(queue) < 60 * 4096 // 2 and drain(queue) == list(range(60))
+
+
+def test_the_putter_past_the_limit_is_refused_until_one_leaves():
+    """Each putter here has a holding of its own, as a process would."""
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 5000:
+        pytest.skip("this needs 5,000 descriptors")
+    queue, putters = Queue(), [native.Queue() for _ in range(4096)]
+    identity, descriptor = queue._hold().identify()
+    for number, putter in enumerate(putters):
+        putter._bind(native.adopt(os.dup(descriptor), identity, objects))
+        putter.put(number)
+    with pytest.raises(NoSeat, match="4096 processes"):
+        queue.put(4096)
+    putters[7].close()
+    queue.put(4096)
+    assert drain(queue) == list(range(4097))

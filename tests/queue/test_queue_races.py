@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -180,6 +182,51 @@ def test_an_interrupted_item_is_not_also_a_forked_childs():
         queue.get()
     with running(lambda: os._exit(queue.qsize())) as child:
         assert succeeds(child) and queue.qsize() == 1
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_what_an_interrupted_getter_leaves_undelivered_goes_back(closes):
+    def work():
+        with pytest.raises(KeyboardInterrupt):
+            queue.get_many(9)
+        if closes:
+            queue.close()
+            os._exit(0)
+
+    queue = JoinableQueue()
+    queue.put_many([1, bytes(9000), Call(signal.raise_signal, signal.SIGINT), 2])
+    with running(work) as worker:
+        assert succeeds(worker)
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    got = drain(queue)
+    signal.signal(signal.SIGINT, previous)
+    assert got == [2, 1, bytes(9000), None]
+    for _ in got:
+        queue.task_done()
+    queue.join(timeout=0)
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        return function(*arguments)
+
+    return wrapper
+
+
+@logged
+def fail():
+    caller = sys._getframe(1)
+    raise KeyError(caller.f_lineno)
+
+
+def test_an_items_own_error_is_not_taken_for_a_handlers():
+    queue, previous = Queue(), signal.signal(signal.SIGUSR1, logged(print))
+    queue.put(Call(fail))
+    with pytest.raises(KeyError):
+        queue.get()
+    signal.signal(signal.SIGUSR1, previous)
+    assert queue.empty()
 
 
 def test_interrupted_counting_making_and_pickling():

@@ -82,7 +82,7 @@ def test_any_value_arrives_equal(value):
 
 
 @PATHS
-@pytest.mark.parametrize("size", [3, 3000])
+@pytest.mark.parametrize("size", [0, 3, 3000])
 def test_an_array_is_the_receivers_own_and_writable(wrap, size):
     for array in np.arange(size), np.frombuffer(bytes(size), "u1"), np.broadcast_to(1.0, size):
         (got,) = carried(wrap(array))
@@ -100,6 +100,8 @@ def test_what_is_unusual_about_an_array_stays():
     )
     assert masked.tolist() == [None, 2] and objects.tolist() == [None, "a"]
     assert tagged.dtype.metadata == carried(tagged).dtype.metadata == {"unit": "m"}
+    scaled = carried(np.ones(2, np.dtype(float, metadata={"scale": np.zeros(2)})))
+    assert scaled.all() and not scaled.dtype.metadata["scale"].any()
 
 
 @pytest.mark.parametrize("shared", [[], {}, np.zeros(2), np.zeros(999), bytes(2000)], ids=type)

@@ -13,9 +13,8 @@ enum { PUTTERS = 3, MOST_GETTERS = 8, ITEMS = 12000, END = PUTTERS + 1 };
 #define WINDOW ((size_t)1 << 34)
 static char *window;
 
-int __wrap_sr_os_map_file(int fd, uint64_t offset, size_t size, bool populate, char **base)
+int __wrap_sr_os_map_file(int fd, uint64_t offset, size_t size, char **base)
 {
-    (void)populate;
     if (!window)
         window = mmap(NULL, WINDOW, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     CHECK(window != MAP_FAILED && offset + size <= WINDOW);
