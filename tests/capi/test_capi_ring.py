@@ -151,7 +151,7 @@ def test_peers_that_fail_or_close_are_reported(ring):
     with opened(ring, CONSUMER) as inp:
         with pytest.raises(KeyError), ring.producer():
             raise KeyError
-        fails(get(inp, timeout=PATIENCE), lib.SHM_RING_PEER_DIED, "killed or crashed")
+        fails(get(inp, timeout=PATIENCE), lib.SHM_RING_PEER_DIED, "ended by an exception")
     with opened(ring, PRODUCER) as out:
         put(out, bytes(64))
         fails(put(out, b"x", PATIENCE), lib.SHM_RING_CLOSED, "has closed")
