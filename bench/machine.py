@@ -11,7 +11,7 @@ from pathlib import Path
 
 _PACKAGES = (
     *("shm-ring", "numpy", "torch", "gymnasium", "ale-py", "torchrl"),
-    *("faster-fifo", "pyzmq", "iceoryx2", "cloudtoid-interprocess", "dejaq"),
+    *("faster-fifo", "pyzmq", "iceoryx2", "cloudtoid-interprocess", "dejaq", "posix-ipc"),
     *("stable-baselines3", "pufferlib", "batched", "transformers"),
 )
 

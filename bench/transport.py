@@ -26,6 +26,8 @@ class Case(NamedTuple):
     mode: str = "copy"  # or batch, lend, trip, idle
 
     def admits(self, kind: type[Transport]) -> bool:
+        if self.size > kind.largest:
+            return False
         if is_large(self.size) and kind.gives_arrays:
             return False  # shm_ring uses arrays for those anyway
         return {"batch": kind.batches, "lend": kind.lends}.get(self.mode, True)

@@ -5,6 +5,7 @@ from .cloudtoid import Cloudtoid, CloudtoidPolling
 from .faster_fifo import FasterFifo
 from .iceoryx2 import Iceoryx2
 from .ours import ShmRing, ShmRingArrays
+from .posix_queue import PosixQueue
 from .pyzmq import PyZmq
 from .standard import Pipe, Queue
 
@@ -15,6 +16,7 @@ ALL: tuple[type[Transport], ...] = (
     ShmRingArrays,
     Queue,
     Pipe,
+    PosixQueue,
     FasterFifo,
     PyZmq,
     Iceoryx2,

@@ -1,6 +1,7 @@
 """What a contender has to provide."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ class Transport:
 
     name: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()
+    largest: ClassVar[float] = math.inf  # message
     batches: ClassVar[bool] = False
     lends: ClassVar[bool] = False
     gives_arrays: ClassVar[bool] = False

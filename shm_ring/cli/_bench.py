@@ -1,7 +1,7 @@
 """`shm-ring bench`."""
 
 import argparse
-import importlib.util
+import importlib
 import json
 import os
 import re
@@ -18,7 +18,7 @@ from ._options import positive
 
 _MODULES = {
     "transport": ("transport",),
-    "serving": ("serving", "large_model"),
+    "serving": ("serving", "large_model", "batcher_time"),
     "calls": ("calls",),
     "vector": ("vector",),
     "queue": ("queues",),
@@ -26,7 +26,6 @@ _MODULES = {
 _SUITES: dict[str, list[Any]] = {
     suite: [importlib.import_module(f"shm_ring.bench.{name}") for name in names]
     for suite, names in _MODULES.items()
-    if importlib.util.find_spec(f"shm_ring.bench.{names[0]}")
 }
 _CASES = {name: part for parts in _SUITES.values() for part in parts for name in part.CASES}
 _LEGEND = (

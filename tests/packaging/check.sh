@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the sdist and the wheel from a clean clone of HEAD, and uses them as a user would.
+# Builds the sdist and a manylinux wheel from a clean clone of HEAD, leaves them in dist/, and uses
+# them as a user would.
 #
 #     tests/packaging/check.sh [--demo] [PYTHON ...]
 #
@@ -72,11 +73,21 @@ PYTHON
 step "build the sdist, and the wheel from it"
 git clone --quiet "$root" clone
 git clone --quiet clone source
-new_env "${pythons[0]}" build
+new_env "${pythons[0]}" build auditwheel patchelf
 env/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
-wheel=$(ls "$work"/dist/*-cp311-abi3-linux_*.whl)
+PATH=$work/env/bin:$PATH auditwheel repair --wheel-dir repaired dist/*.whl 2>repair.log ||
+    { cat repair.log; exit 1; }
+wheel=$(ls "$work"/repaired/*-cp311-abi3-*manylinux*.whl)
 sdist=$(ls "$work"/dist/*.tar.gz)
+mkdir -p "$root/dist"
+cp "$wheel" "$sdist" "$root/dist"
 du -h "$wheel" "$sdist"
+
+step "the four ways in, from the wheel, with no compiler"
+new_env "${pythons[0]}" --only-binary :all: -c clone/constraints.txt "shm-ring[vector] @ file://$wheel" mypy
+cp clone/tests/packaging/four_ways.py .
+PATH=/nowhere env/bin/python four_ways.py
+env/bin/mypy --strict four_ways.py
 
 requirement=shm-ring
 if $demo; then
