@@ -80,6 +80,7 @@ def _contents(segment: Segment) -> Report:
     status = core.status()
     lanes = [_lane(segment, index) for index in range(status.lanes_used)]
     backlogs = [backlog for _, backlog in lanes]
+    sides = [*_SIDES, *(f"{name}.{side}" for name in segment.methods for side in _SIDES[:2])]
     return {
         "kind": "server" if channel and info.store_bytes else _KINDS[info.kind],
         "id": f"{info.id:016x}",
@@ -87,7 +88,7 @@ def _contents(segment: Segment) -> Report:
         "finished": status.finished,
         "layout": {
             side if channel else "record": _fields(segment, index)
-            for index, side in enumerate(_SIDES)
+            for index, side in enumerate(sides)
             if segment.specs[index]
         },
         "capacity": None if channel else info.capacity,
@@ -102,10 +103,11 @@ def _contents(segment: Segment) -> Report:
 
 
 def _fields(segment: Segment, side: int) -> list[Report]:
-    offsets = (field.offset for field in segment.core.fields(side).fields)
+    fields, places = segment.spec(side).fields, segment.core.fields(side).fields
     return [
-        {"name": field.name, "dtype": field.dtype.name, "shape": field.shape, "offset": offset}
-        for field, offset in zip(segment.spec(side).fields, offsets, strict=True)
+        {"name": field.name, "dtype": field.dtype.name, "shape": field.shape}
+        | ({"ragged": field.ragged, "max": field.max} if field.ragged else {"offset": place.offset})
+        for field, place in zip(fields, places, strict=True)
     ]
 
 

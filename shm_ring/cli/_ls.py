@@ -112,9 +112,11 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
     creator = report["creator"]
     yield "creator", f"process {creator['pid']}{'' if creator['lives'] else ', gone'}"
     for side, fields in report["layout"].items():
+        method, _, side = side.rpartition(".")
+        if method and side == "request":
+            yield "method", method
         for index, field in enumerate(fields[:_MOST_FIELDS]):
-            name = f"{field['name']}: " if field["name"] else ""
-            yield "" if index else side, f"{name}{field['dtype']} {field['shape']}"
+            yield "" if index else side, _field_text(field)
         if len(fields) > _MOST_FIELDS:
             yield "", f"and {len(fields) - _MOST_FIELDS} more fields"
     if report["rows"]:
@@ -123,6 +125,14 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
     for role, seats in zip(roles, (report["writers"], report["readers"]), strict=True):
         yield role, f"{seats['live']} live, {seats['dead']} dead, of {seats['seats']}"
     yield from _channel_lines(report) if report["stats"] else _ring_lines(report)
+
+
+def _field_text(field: Report) -> str:
+    name, kind = f"{field['name']}: " if field["name"] else "", field.get("ragged")
+    if kind in ("str", "bytes"):
+        return f"{name}{kind}, up to {field['max']:,} bytes"
+    most = f"up to {field['max']:,} of " if kind else ""
+    return f"{name}{most}{field['dtype']} {field['shape']}"
 
 
 def _ring_lines(report: Report) -> Iterator[tuple[str, str]]:
@@ -147,6 +157,8 @@ def _channel_lines(report: Report) -> Iterator[tuple[str, str]]:
             f"{key} {stats[f'{key}_time'] * 1e3:,.3f} ms" for key in ("queue", "copy", "forward")
         )
         yield "times", ", ".join(means)
+    if stats["errors"] or stats["restarts"]:
+        yield "failures", f"{stats['errors']:,} requests, {stats['restarts']:,} batchers replaced"
     if report["kind"] == "server":
         yield "weights", f"version {stats['version']}"
 

@@ -26,7 +26,7 @@ FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 .SECONDARY:
 .SILENT:
 
-# The binding's tests look for leaks in /dev/shm, so no other check may run beside them.
+# Without a /dev/shm of their own, the binding's tests would take other checks' segments for leaks.
 all:
 	$(MAKE) -j$(JOBS) -Otarget --no-print-directory \
 		mutants ptrace model tsan asan fuzz aarch64 fuzz-spec queue
