@@ -2,7 +2,7 @@
 
 import errno
 import os
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from .. import _checks, _core
 from .._errors import SegmentError, SpecError
@@ -14,6 +14,15 @@ from .awaitable import AsyncConsumer, AsyncProducer
 from .handle import Endpoint, NamedHandle
 from .segment import Segment
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
 _DEFAULT_BYTES = 1 << 20
 _RING_BUDGET = 3 << 20  # a larger ring is slower, as less of it stays in cache
 _LEAST_LANE_BUDGET = 256 << 10
@@ -21,7 +30,7 @@ _MOST_DEFAULT_RECORDS = 1 << 14
 _LEAST_SHARE = 16 << 10
 
 
-class Producer(AsyncProducer, Endpoint, _core.Producer):
+class Producer(AsyncProducer, Endpoint, _core.Producer, Generic[T]):
     """The writing end of a `Ring`; see `Ring.producer`.
 
     >>> with Ring(0.0) as ring, ring.producer() as out:
@@ -33,8 +42,13 @@ class Producer(AsyncProducer, Endpoint, _core.Producer):
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
         return (_helper_of(segment),)
 
+    if TYPE_CHECKING:
 
-class Consumer(AsyncConsumer, Endpoint, _core.Consumer):
+        def put(self, record: T, *, timeout: float | None = None) -> None: ...
+        async def aput(self, record: T, *, timeout: float | None = None) -> None: ...
+
+
+class Consumer(AsyncConsumer, Endpoint, _core.Consumer, Generic[T]):
     """The reading end of a `Ring`; see `Ring.consumer`. Iterating ends when the stream does.
 
     >>> with Ring(object) as ring:
@@ -47,8 +61,19 @@ class Consumer(AsyncConsumer, Endpoint, _core.Consumer):
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
         return _helper_of(segment), *self._settings
 
+    if TYPE_CHECKING:
 
-class Ring(NamedHandle):
+        def get(
+            self, *, timeout: float | None = None, out: Any = None, latest: bool = False
+        ) -> T: ...
+        async def aget(
+            self, *, timeout: float | None = None, out: Any = None, latest: bool = False
+        ) -> T: ...
+        def __next__(self) -> T: ...
+        async def __anext__(self) -> T: ...
+
+
+class Ring(NamedHandle, Generic[T]):
     """A queue in shared memory, from one or many producers to one consumer.
 
     >>> import numpy as np
@@ -112,11 +137,11 @@ class Ring(NamedHandle):
             raise SegmentError(errno.EINVAL, f"{name!r} is a channel: use Channel.attach")
         return cls._on(segment)
 
-    def producer(self) -> Producer:
+    def producer(self) -> Producer[T]:
         """Return a writing end. It takes its seat at first use, in whichever process that is."""
         return Producer._on(self._attached())
 
-    def consumer(self, *, expect: int | None = None) -> Consumer:
+    def consumer(self, *, expect: int | None = None) -> Consumer[T]:
         """Return the reading end.
 
         With `expect`, the stream ends once that many producers have come and closed, counted from

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from shm_ring import Full, Ring, SpecError
+from shm_ring import Consumer, Full, Producer, Ring, SpecError
 
 from support import python, run, with_dev_shm
 
@@ -246,3 +246,11 @@ class TestTensors:
         with Ring(object) as ring:
             run(python(code, ring.name))
             assert [got.tolist() for got in ring.consumer().get_many(2)] == [[0, 1, 2]] * 2
+
+
+def test_the_handles_take_a_type():
+    with Ring[int](object) as ring:
+        out = pickle.loads(pickle.dumps(ring.producer()))
+        out.put(1)
+        assert ring.consumer().get() == 1
+    assert Producer[int].__args__ == Consumer[int].__args__ == (int,)
