@@ -38,6 +38,16 @@ class Agent(nn.Module):
         return -self.net(x)
 
 
+class NormedLstm(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.lstm = parametrizations.weight_norm(nn.LSTM(4, 2, batch_first=True), "weight_ih_l0")
+
+    def forward(self, x):
+        return self.lstm(x[:, None])[0]
+
+
 def with_net(net, x):
     return net.act(x)
 
@@ -69,6 +79,8 @@ def formats(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setitem(sys.modules, spec.name, by_path := util.module_from_spec(spec))
         spec.loader.exec_module(by_path)
+        patch.setitem(sys.modules, "layers_by_hand", by_hand := types.ModuleType("layers_by_hand"))
+        exec((folder / "layers.py").read_text(), vars(by_hand))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         torch.distributed.init_process_group("gloo", f"file://{folder}/meet", rank=0, world_size=1)
         stack.callback(torch.distributed.destroy_process_group)
@@ -93,6 +105,9 @@ def formats(tmp_path_factory):
                 mlp(seed), {nn.Linear}
             ),
             "ddp": lambda seed: nn.parallel.DistributedDataParallel(mlp(seed)),
+            "ddp method": lambda seed: nn.parallel.DistributedDataParallel(mlp(seed)).forward,
+            "normed lstm": NormedLstm,
+            "by exec": lambda seed: by_hand.Loud(*mlp(seed)),
             "data parallel": lambda seed: nn.DataParallel(mlp(seed)),
             "by path": lambda seed: by_path.Loud(*mlp(seed)),
             "run by path": lambda seed: runpy.run_path(spec.origin)["Loud"](*mlp(seed)),
@@ -291,3 +306,14 @@ def test_a_model_that_takes_only_one_row_is_served_with_max_batch_1():
     fixed = torch.export.export(mlp(), (torch.ones(1, 4),)).module()
     with threaded(fixed, max_batch=1) as server:
         assert_close(server.client()(X), local(mlp(), X))
+
+
+def test_autocast_travels_and_keeps_no_old_weights():
+    with torch.autocast("cpu"):
+        server = threaded(mlp(0))
+    with server:
+        for seed in range(2):
+            server.update(mlp(seed))
+            with torch.autocast("cpu"), torch.no_grad():
+                expected = mlp(seed)(torch.tensor(X)[None])[0].float()
+            assert server.client()(X).tolist() == expected.tolist() != local(mlp(seed), X).tolist()

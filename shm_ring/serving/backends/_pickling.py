@@ -49,6 +49,8 @@ def _can_import(name: str) -> bool:
     parent = name.rpartition(".")[0]
     if parent and (parent not in sys.modules or not _can_import(parent)):
         return False
+    if not (parent or file or getattr(sys.modules.get(name), "__spec__", True)):
+        return False  # it was made by hand, and filled by exec()
     if not isinstance(file, str) or not file.endswith(".py"):
         return True  # there is no source to send in its place
     path = getattr(sys.modules[parent], "__path__", None) if parent else None

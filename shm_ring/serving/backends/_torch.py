@@ -19,7 +19,7 @@ from ._host import buckets, max_length, padded_shapes, rehearse
 from ._numpy import NumpyBackend, list_devices
 from ._protocol import Call, Stage
 from ._torch_models import check_model, module_of, save
-from ._torch_settings import apply_settings, read_settings
+from ._torch_settings import apply_settings, read_autocast, read_settings
 from ._torch_weights import as_weight, copy_in, state_of
 
 # The `Library`.
@@ -84,7 +84,8 @@ def check_dtypes(argument: str, spec: Spec) -> None:
 
 
 def settings() -> dict[str, Any]:
-    return {**read_settings(), "on_cuda": torch.get_default_device().type == "cuda"}
+    on_cuda = torch.get_default_device().type == "cuda"
+    return {**read_settings(), "on_cuda": on_cuda, "autocast": read_autocast()}
 
 
 def environment(threads: int) -> dict[str, str]:
@@ -118,7 +119,10 @@ class TorchBackend(NumpyBackend):
         torch.set_num_threads(self.config.threads)
         if not self.config.in_process:
             apply_settings(self.config.settings)
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            for kind, dtype in self.config.settings["autocast"].items():
+                # Its cache of cast weights would outlive an update.
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             yield
 
     def unpickle(self, file: IO[bytes]) -> Any:

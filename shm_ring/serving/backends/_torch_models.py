@@ -157,8 +157,11 @@ class Pickler(_pickling.Pickler):
             return getattr, (module_of(value), value.name)
         if isinstance(value, _PARALLEL):
             return Unwrapped, (value.module,)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, _PARALLEL):
+            return _as_it_is, (value.__self__,)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
-            return _new, (type(value).__bases__[0],), vars(value), None, None, _parametrize
+            base: Any = type(value).__bases__[0]
+            return _new, (base,), base.__getstate__(value), None, None, _parametrize
         if isinstance(value, torch.fx.GraphModule):
             return _new, (Generated,), _generated_state(value)
         if isinstance(value, nn.Module) and type(value).__module__ == _EXPORT:
@@ -198,6 +201,7 @@ def _parametrize(module: Any, attributes: dict[str, Any]) -> None:
     parametrize._inject_new_class(module)
     for name in module.parametrizations:
         parametrize._inject_property(module, name)
+    module.__setstate__(attributes)
 
 
 def _load_script(archive: bytes) -> Any:

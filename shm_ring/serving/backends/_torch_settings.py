@@ -63,6 +63,14 @@ def read_settings() -> dict[str, Any]:
     return found
 
 
+def read_autocast() -> dict[str, torch.dtype]:
+    """It is a thread's own, so an `in_process` batcher needs it too."""
+    if not hasattr(torch, "get_autocast_dtype"):  # before torch 2.4
+        return {}
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
 def apply_settings(settings: dict[str, Any]) -> None:
     for name, (read, write) in _accessors().items():
         with contextlib.suppress(AttributeError, RuntimeError):
