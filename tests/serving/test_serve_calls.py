@@ -183,3 +183,13 @@ def test_bad_requests_fail_alone_and_the_others_step_once(backend):
             assert client.get_state().tolist()[: len(rows)] == expected
         assert (server.stats()["requests"], server.stats()["errors"]) == (8, 2)
         assert 10 in gate.sizes
+
+
+def test_a_model_that_needs_a_least_length_is_served_and_a_shorter_request_fails():
+    def loudest(wave):
+        return np.lib.stride_tricks.sliding_window_view(wave, 40, axis=1).sum(2).max(1)
+
+    with serve("numpy", loudest, example=Ragged(0.0, max=1000)) as server:
+        assert server.client()(np.ones(70)) == 40
+        with pytest.raises(shm_ring.RemoteError, match="window"):
+            server.client()(np.ones(7))

@@ -39,7 +39,9 @@ class Forward:
             self._dry_run()
         except Exception as error:
             example = f"methods[{method.name!r}]" if method.name else "example="
-            how = "as their arguments" if request.takes_args else "as one argument"
+            how = "as its arguments" if request.takes_args else "as one argument (Args gives more)"
+            for name in "state", "params":
+                how += f", beside {name}=" * bool(getattr(memory, name, None))
             error.add_note(
                 f"This was a dry run on the values of {example}. The model gets them {how}, with "
                 "a leading axis and the example's own dtypes: "
@@ -81,13 +83,20 @@ class Forward:
         # One row shows up a careless squeeze(), but batch norm cannot train on it.
         sizes = (1, 2) if config.eval or config.max_batch == 2 else (3, 2)
         sizes = (1, 1) if config.max_batch == 1 else sizes  # the model may take no more
-        self.reply = self._learn(sizes[1], _SHORT)
-        if any(field.ragged for field in self.inputs):
-            lengths = self._length(_SHORT), longest
+        short, most = _SHORT, max(field.max for field in self.inputs)
+        try:
+            self.reply = self._learn(sizes[1], short)
+        except Exception:
+            if most // 2 <= short:
+                raise
+            short = most // 2  # a window or a pooling may need more
+            self.reply = self._learn(sizes[1], short)
+        if most:
+            lengths = self._length(short), longest
             self.reply = with_lengths(self.reply, self._learn(sizes[1], None), lengths)
         self._checker = OutputChecker(self._backend, "output", self.reply)
         for rows in sizes:
-            self(self._examples(rows, _SHORT), rows, self._length(_SHORT))
+            self(self._examples(rows, short), rows, self._length(short))
 
     def _learn(self, rows: int, length: int | None) -> Spec:
         result = self._call_model(self._examples(rows, length))

@@ -108,5 +108,6 @@ class OutputChecker:
                     )
                 columns[i] = column
         except SpecError as error:
-            raise SpecError(f"the model's {self._what} for {rows} rows: {error}") from None
+            cause = str(error).removeprefix(f"{where('')}: ")
+            raise SpecError(f"the model's {self._what} for {rows} rows: {cause}") from None
         return columns
