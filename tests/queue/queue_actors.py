@@ -4,20 +4,6 @@ import logging.handlers
 import os
 
 
-class Call:
-    """Unpickles as a call."""
-
-    def __init__(self, *call):
-        self.call = call
-
-    def __reduce__(self):
-        return self.call[0], self.call[1:]
-
-
-def echo(value):
-    return value
-
-
 def memory(queue):
     """Return the bytes that its file takes."""
     return os.fstat(queue._hold().identify()[1]).st_blocks * 512

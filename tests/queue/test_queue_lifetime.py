@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import queue_actors
 from queue_actors import drain, files, memory
+from unpickling import Call
 
 from shm_ring import Empty, Full, NoSeat, Queue, SegmentError
 from shm_ring._queue import native
@@ -167,7 +168,7 @@ def test_an_idle_getter_frees_what_a_killed_putter_left(grown):
 def test_a_copy_and_a_kept_bad_item_hold_nothing_once_dropped():
     def use():
         queue = Queue()
-        queue.put_many([1, queue_actors.Call(int, "x")])
+        queue.put_many([1, Call(int, "x")])
         assert copy.copy(queue).get_many(2) == [1]
 
     before = files()

@@ -14,7 +14,8 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
-from queue_actors import Call, drain
+from queue_actors import drain
+from unpickling import Call
 
 import shm_ring
 from shm_ring import JoinableQueue, Queue

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from queue_actors import Call, drain, echo, send
+from queue_actors import drain, send
+from unpickling import Call, echo
 
 from shm_ring import Empty, Full, JoinableQueue, Queue, Timeout, _core
 

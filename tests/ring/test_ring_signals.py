@@ -8,25 +8,11 @@ import signal
 import sys
 
 import pytest
+from unpickling import Call, echo
 
 from shm_ring import Empty, Ring
 
 from support import signal_at_each_point
-
-
-class Call:
-    """Unpickles as a call."""
-
-    def __init__(self, *call):
-        self.call = call
-
-    def __reduce__(self):
-        return self.call[0], self.call[1:]
-
-
-def echo(value):
-    return value
-
 
 KINDS = {"records": (0, float), "objects": (object, functools.partial(Call, echo))}
 
