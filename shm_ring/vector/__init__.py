@@ -4,6 +4,7 @@ The modules, each of which uses only those before it:
 
     _pickling, _failures        what crosses between processes: objects, and exceptions
     _memory, _spaces            the shared file, and how spaces map to arrays in it
+    _signals                    what ends a worker
     _calls, _rules, _worker     a worker: what it does to an environment, and its command loop
     _process, _task             the owner's hold on one worker, and on one command
     _checkpoint, _engine        restarts; and waiting, deaths and closing, for all workers

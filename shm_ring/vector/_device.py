@@ -39,7 +39,8 @@ class Device:
     def download(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             tensor = value.detach().cpu()
-            return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+            array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+            return array if array.ndim else array[()]  # a scalar, as a batch's item would be
         if isinstance(value, Mapping):
             return {key: self.download(part) for key, part in value.items()}
         if type(value) in (list, tuple):

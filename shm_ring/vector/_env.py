@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
 from .. import _checks
 from . import _arguments, _calls, _worker
@@ -70,7 +70,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
         self.autoreset_mode, self.max_concurrency = AutoresetMode(autoreset_mode), max_concurrency
         self.num_envs = len(self.env_fns)
-        self.observations: Any = None
         self._device = None
         if device is not None:
             from ._device import Device
@@ -99,7 +98,10 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             self.single_action_space = pool.action_spaces[0]
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             self._iterate = partial(iterate, self.action_space)
-            pool.bind(self.single_observation_space, np.float64)
+            pool.bind(self.single_observation_space, np.float64, action_batch=self.action_space)
+            self.observations: Any = create_empty_array(
+                self.single_observation_space, self.num_envs
+            )
         self.closed = False
 
     @property
@@ -133,6 +135,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         """Begin a `reset`."""
         self._require_idle("reset_async")
+        if self._device and options is not None and "reset_mask" in options:
+            options["reset_mask"] = self._device.download(options["reset_mask"])
         resets = _arguments.resets(self.num_envs, seed, options)
         self._begin("reset", self._pool.command(_worker.RESET, resets))
 

@@ -75,7 +75,10 @@ def _find_class(module: str, name: str, address: int, definition: bytes | None) 
         if id(cls := unvisited.pop()) not in classes:
             classes[id(cls)] = cls
             unvisited += type.__subclasses__(cls)
-    namesakes = [c for c in classes.values() if c.__qualname__ == name and c.__module__ == module]
+    named = [cls for cls in classes.values() if cls.__qualname__ == name]
+    namesakes = [cls for cls in named if cls.__module__ == module]
+    if not namesakes and module == "__main__":  # a spawned process runs the script by this name
+        namesakes = [cls for cls in named if cls.__module__ == "__mp_main__"]
     if classes.get(address) in namesakes:
         return classes[address]
     if len(namesakes) == 1:

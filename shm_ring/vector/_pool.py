@@ -42,15 +42,21 @@ class Pool:
         observation_space: Space[Any],
         reward: type,
         is_fixed: Callable[[Space[Any]], bool] = is_array,
+        action_batch: Space[Any] | None = None,
     ) -> None:
+        """Nested actions come as a value of `action_batch`, or else one for each environment."""
         self.tree, self._leaf_spaces = read_space(observation_space)
         self._action_tree, action_leaves = read_space(self.action_spaces[0])
-        self._takes_columns = all(map(is_array, action_leaves))
+        are_arrays = all(map(is_array, action_leaves))
+        is_one_array = are_arrays and type(self._action_tree.nesting) is int
+        self._takes_columns = is_one_array
+        if are_arrays and not is_one_array and action_batch is not None:
+            # Batching may sort a Dict's keys, and an environment sees them in the batch's order.
+            self._action_tree, self._takes_columns = read_space(action_batch)[0], True
         fields = [
             (leaf.shape or (), np.dtype(leaf.dtype)) if is_fixed(leaf) else None
             for leaf in self._leaf_spaces
         ]
-        is_one_array = self._takes_columns and type(self._action_tree.nesting) is int
         shape = action_leaves[0].shape if is_one_array else None
         self._batch_shape = None if shape is None else (self.count, *shape)
         layout = Layout(self.count, self.tree, fields, np.dtype(reward), self._action_tree, shape)
@@ -81,6 +87,8 @@ class Pool:
 
     def command(self, code: int, arguments: list[Any], ids: list[int] | None = None) -> Command:
         shares, places = self._share_out(ids)
+        if code != _worker.STEP:  # so that neighbours in a worker do not come to share an object
+            arguments = _dumps_each(ids or range(self.count), arguments)
         bodies = {n: _dumps(shares[n], [arguments[p] for p in own]) for n, own in places.items()}
         return code, shares, bodies
 
@@ -135,9 +143,16 @@ def _dumps(ids: list[int], arguments: list[Any]) -> bytes:
     try:
         return _pickling.dumps((ids, arguments))
     except Exception:
-        for index, argument in zip(ids, arguments, strict=True):
+        _dumps_each(ids, arguments)
+        raise
+
+
+def _dumps_each(ids: Sequence[int], arguments: list[Any]) -> list[bytes]:
+    pickles = {}
+    for index, argument in zip(ids, arguments, strict=True):
+        if id(argument) not in pickles:
             try:
-                _pickling.dumps(argument)
+                pickles[id(argument)] = _pickling.dumps(argument)
             except Exception as error:
                 raise blame(error, index, " What it is sent must pickle.") from None
-        raise
+    return [pickles[id(argument)] for argument in arguments]

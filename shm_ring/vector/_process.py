@@ -3,17 +3,22 @@
 import os
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from gymnasium.vector.utils import clear_mpi_env_vars
 
 from .._transport.ring import Ring
-from . import _worker
+from . import _signals, _worker
 from ._failures import name_envs
 from ._memory import IDLE, RING_BYTES, Sender
+
+_UNKNOWN = 255  # the exit code of a fork server's children, dead or alive, once it has gone
 
 _lifelines: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -41,18 +46,27 @@ def uninterrupted(call: Callable[[], None]) -> None:
             handler(*caught[0])
 
 
+def _terminate(process: BaseProcess) -> None:
+    """Clean-up code ends `active_children()` so, and then joins them with no timeout."""
+    if _signals.survives(os.getpid(), signal.SIGTERM):
+        process.kill()
+    else:
+        BaseProcess.terminate(process)
+
+
 class WorkerProcess:
     """It lives no longer than this object's lifeline stays open."""
 
     def __init__(self, context: Any, daemon: bool, plan: _worker.Plan) -> None:
         self.plan = plan
+        self._is_served = context.get_start_method() == "forkserver"
         self.pack = Sender(plan.file, plan.number, replies=False).pack
         try:
             uninterrupted(self._connect)
             plan.file.running(plan.number)[0] = IDLE
             self.process = context.Process(
                 target=_worker.main,
-                args=(plan, self.ring.consumer(expect=1), self._far_end),
+                args=(plan, self.ring.consumer(expect=1), os.getpid(), self._far_end),
                 name=f"shm_ring vector worker {plan.number}",
                 daemon=daemon,
             )
@@ -61,6 +75,7 @@ class WorkerProcess:
                     uninterrupted(self.process.start)
                 else:
                     self.process.start()
+            self.process.terminate = partial(_terminate, weakref.proxy(self.process))
         except BaseException:
             for name in "ring", "_lifeline":
                 if opened := getattr(self, name, None):
@@ -77,7 +92,9 @@ class WorkerProcess:
     def is_dead(self) -> bool:
         # Either alone can miss it: an environment's child may hold the sentinel open, and Ctrl-C
         # inside multiprocessing can lose the exit code.
-        return self.process.exitcode is not None or bool(wait([self.process.sentinel], 0))
+        if self.process.exitcode is None and not wait([self.process.sentinel], 0):
+            return False
+        return self.process.exitcode != _UNKNOWN or not _signals.is_alive(self.process.pid)
 
     def running(self) -> int | None:
         """Return the environment that it is in, or was in when it died."""
@@ -87,7 +104,7 @@ class WorkerProcess:
     def obituary(self) -> str:
         self.process.join(0.2)
         code, index = self.process.exitcode, self.running()
-        if code is None:
+        if code is None or (code == _UNKNOWN and self._is_served):
             how = "ended"
         elif code >= 0:
             how = f"exited with status {code}"
@@ -108,3 +125,8 @@ class WorkerProcess:
 
     def reap(self) -> None:
         self.process.join(5)
+        deadline = time.monotonic() + 5
+        while self.process.exitcode == _UNKNOWN and time.monotonic() < deadline:
+            if self.is_dead():
+                break
+            time.sleep(0.001)

@@ -5,10 +5,8 @@ environment: what each returned, its pickled leaves, and its failure. With all e
 """
 
 import contextlib
-import fcntl
 import os
 import pickle
-import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -20,7 +18,7 @@ import threadpoolctl  # type: ignore[import-untyped, unused-ignore]
 
 from .._errors import Closed, PeerDied
 from .._transport.ring import Consumer, Producer
-from . import _pickling
+from . import _pickling, _signals
 from ._failures import Failure
 from ._memory import HEADER_BYTES, IDLE, Sender, SharedFile, read_header
 from ._rules import Rules
@@ -71,8 +69,8 @@ class Plan(NamedTuple):
     inheritance: Inheritance | None = None
 
 
-def main(plan: Plan, commands: Consumer, lifeline: Connection) -> None:
-    _tie_to_owner(lifeline)
+def main(plan: Plan, commands: Consumer, owner: int, lifeline: Connection) -> None:
+    _signals.tie_to_owner(owner, lifeline)
     os.set_inheritable(plan.file.fileno(), False)
     _limit_threads()
     worker = _Worker(plan)
@@ -86,24 +84,6 @@ def main(plan: Plan, commands: Consumer, lifeline: Connection) -> None:
                 worker.close(index, None)
             except Exception:
                 traceback.print_exc()
-
-
-def _tie_to_owner(lifeline: Connection) -> None:
-    """Have the kernel kill this process, and those it starts, when the owner's end closes.
-
-    A watching thread could not run beside an environment that hangs with the GIL, and
-    PR_SET_PDEATHSIG follows the launching thread, or the fork server.
-    """
-    os.setpgid(0, 0)  # which also keeps Ctrl-C for the owner
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
-    os.set_inheritable(lifeline.fileno(), False)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if lifeline.poll():
-        os._exit(1)
 
 
 def _limit_threads() -> None:
@@ -187,7 +167,9 @@ class _Worker:
             try:
                 if (value := act(index, argument)) is not None:
                     values[index] = value
-            except (Exception, KeyboardInterrupt) as error:
+            except SystemExit:
+                raise
+            except BaseException as error:
                 failures[index] = Failure.of(error)
         running[0] = IDLE
         if not (values or rules.pickled or failures):
@@ -203,7 +185,7 @@ class _Worker:
             return self._apply, ()
         acts: dict[int, Callable[[int, Any], Any]] = {
             STEP: self._rules.step,
-            RESET: self._rules.reset,
+            RESET: self._reset,
             APPLY: self._apply,
             DESCRIBE: self._describe,
             CLOSE: self.close,
@@ -215,8 +197,11 @@ class _Worker:
         self._action_shape = len(self._run), *(layout.action_shape or ())
         self._rules.bind(layout, Rows(self._plan.file, layout))
 
-    def _apply(self, index: int, calls: list[tuple[Any, ...]]) -> list[Any]:
-        return [function(self._rules.envs[index], *args) for function, *args in calls]
+    def _reset(self, index: int, arguments: bytes) -> Any:
+        return self._rules.reset(index, pickle.loads(arguments))
+
+    def _apply(self, index: int, calls: bytes) -> list[Any]:
+        return [function(self._rules.envs[index], *args) for function, *args in pickle.loads(calls)]
 
     def _describe(self, index: int, _: None) -> Any:
         if index in self._unbuilt:

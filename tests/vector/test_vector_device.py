@@ -61,6 +61,15 @@ def test_recv_gives_the_chosen_rows(device):
             assert_same(arrays(got, device), rewards[np.sort(ids)])
 
 
+def test_flags_serve_as_a_reset_mask_and_scalar_tensors_as_actions(device):
+    env_fns = [lambda: gym.make("FrozenLake-v1", is_slippery=False, max_episode_steps=1)] * 2
+    with closing(VectorEnv(env_fns, autoreset_mode="Disabled", device=device)) as envs:
+        envs.reset()
+        obs, _, terminated, truncated, _ = envs.step(list(torch.tensor([1, 2], device=device)))
+        assert obs.tolist() == [4, 1]
+        assert envs.reset(options={"reset_mask": terminated | truncated})[0].tolist() == [0, 0]
+
+
 def test_a_device_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="cuda:99"):
         VectorEnv([make], device="cuda:99")

@@ -1,5 +1,7 @@
 """Environments that raise, exit, die or hang, owners that are killed, and small machines."""
 
+import asyncio
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -69,6 +71,7 @@ def test_an_exception_has_its_type_index_and_traceback(envs):
         lambda: shm_ring.Closed("its own ring"),
         StopIteration,
         KeyboardInterrupt,
+        asyncio.CancelledError,
     ],
 )
 def test_any_exception_arrives(envs, make):
@@ -78,6 +81,48 @@ def test_any_exception_arrives(envs, make):
     with pytest.raises(type(make()), match="environment 0"):
         envs.call("run", fail)
     envs.step([0] * 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+class Slotted(Exception):
+    __slots__ = ("code",)
+
+    def __new__(cls, *, code):
+        return super().__new__(cls)
+
+    def __init__(self, *, code):
+        self.code = code
+
+    def __str__(self):
+        return f"code {self.code}"
+
+
+class Missing(FileNotFoundError):
+    def __init__(self, code):
+        super().__init__(2, "gone", "level.map")
+        self.code = code
+
+
+class Holding(Exception):
+    def __init__(self, code):
+        self.code, self.lock = code, threading.Lock()
+
+    def __str__(self):
+        return f"locked: {self.lock.locked()}"
+
+
+@pytest.mark.parametrize("kind", [Frozen, Slotted, Missing, Holding])
+def test_an_exception_that_does_not_pickle_keeps_its_type_text_and_fields(envs, kind):
+    def fail(env):
+        raise kind(code=7)
+
+    with pytest.raises(kind, match="environment 0") as caught:
+        envs.call("run", fail)
+    assert caught.value.code == 7 and str(caught.value).startswith(str(kind(code=7)))
 
 
 def test_recv_raises_for_one_environment_and_keeps_the_others(envs):
@@ -228,6 +273,35 @@ def test_ctrl_c_reaches_only_the_owner():
     os.killpg(owner.pid, signal.SIGINT)
     assert owner.communicate(timeout=PATIENCE)[1].count("KeyboardInterrupt") == 1
     wait_until(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_signal_to_the_whole_job_spares_the_workers_of_an_owner_that_handles_it(method):
+    code = """
+        import os, signal, sys
+        from vector_envs import is_running, scripted
+        import shm_ring
+
+        envs = shm_ring.vector.VectorEnv(scripted(2), context=sys.argv[1], workers=2)
+        envs.reset()
+        job = {*envs.pids, *envs.call("run", lambda env: os.getppid())}  # with a fork server
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, lambda *_: None)
+            for pid in filter(is_running, job):
+                os.kill(pid, number)
+            envs.call("run", lambda env: __import__("time").sleep(0.1))
+            print(envs.step([0, 0])[0][0, 1])
+        if sys.argv[1] == "forkserver":  # whose death leaves multiprocessing no hold on them
+            os.kill(envs.pids[0], signal.SIGKILL)
+        else:
+            envs.processes[0].terminate()
+            envs.processes[0].join()
+        try:
+            envs.step([0, 0])
+        except shm_ring.PeerDied:
+            print(any(map(is_running, envs.pids)))
+    """
+    assert run(python(code, method), cwd=HERE).stdout.split() == ["1.0", "2.0", "False"]
 
 
 def test_a_notebooks_classes_work_when_spawned():

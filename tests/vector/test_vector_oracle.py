@@ -145,6 +145,12 @@ def test_an_action_arrives_as_it_was_given(actions):
         both(ours, theirs, lambda envs: envs.step(actions))
 
 
+def test_a_dict_actions_keys_are_in_the_same_order():
+    action = spaces.Dict([("z", BOX), ("a", spaces.Dict(y=spaces.Discrete(3), b=BOX))])
+    with pair([maker(action, action, ["count"])] * 3) as (ours, theirs):
+        play(ours, theirs, 3)
+
+
 def test_an_environment_may_keep_and_change_its_action():
     class Keeper(gym.Wrapper):
         def step(self, action):

@@ -70,6 +70,13 @@ def test_observations_are_cast_as_loosely(space, observation):
         both(ours, theirs, lambda envs: (envs.reset(), envs.step(np.zeros(2))))
 
 
+def test_a_square_batch_of_tuple_actions_has_a_row_for_each_environment():
+    action = spaces.Tuple([spaces.Discrete(9)] * 2)
+    with pair([maker(BOX, action, ["count"])] * 2) as (ours, theirs):
+        both(ours, theirs, lambda envs: (envs.seed(0), envs.reset()))
+        both(ours, theirs, lambda envs: envs.step(np.array([[1, 2], [3, 4]])))
+
+
 def test_empty_infos_are_the_same():
     with pair([partial(gym.make, "CartPole-v1", max_episode_steps=9)] * 3) as (ours, theirs):
         both(ours, theirs, lambda envs: (envs.seed(0), envs.reset()))

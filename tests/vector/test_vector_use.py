@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import os
+import sys
+import textwrap
 import threading
 import time
 from contextlib import closing
@@ -190,6 +192,40 @@ def test_local_classes_keep_their_identity(context):
         assert envs.call("run", lambda env, note=Note: note.__name__) == ("Note",)
         with pytest.raises(Local):
             envs.step([1])
+
+
+def test_neighbours_in_a_worker_get_their_own_copies():
+    class Popping(Scripted):
+        def reset(self, *, seed=None, options=None):
+            self.seen["levels"].append(options.pop("level"))
+            return super().reset()
+
+    with closing(VectorEnv([Popping] * 2, workers=1)) as envs:
+        assert envs.observations.shape == (2, 3)
+        envs.set_attr("seen", {"levels": []})
+        envs.reset(options={"level": 3})
+        assert envs.get_attr("seen") == ({"levels": [3]},) * 2
+
+
+def test_a_scripts_class_is_the_one_that_a_spawned_worker_imported(tmp_path):
+    script = """
+        import enum, gymnasium as gym
+        from shm_ring.vector import VectorEnv
+
+        class Level(enum.Enum):
+            HARD = 1
+
+        class Mine(gym.Env):
+            observation_space = action_space = gym.spaces.Discrete(2)
+            def is_hard(self, level): return level is Level.HARD
+
+        gym.register("Mine-v0", Mine)
+        if __name__ == "__main__":
+            envs = VectorEnv([lambda: gym.make("Mine-v0")], context="spawn")
+            print(*envs.call("is_hard", Level.HARD))
+    """
+    (path := tmp_path / "script.py").write_text(textwrap.dedent(script))
+    assert run([sys.executable, path]).stdout == "True\n"
 
 
 def test_workers_use_one_thread_each(monkeypatch):
