@@ -46,7 +46,7 @@ def uninterrupted(call: Callable[[], None]) -> None:
             handler(*caught[0])
 
 
-def _terminate(process: BaseProcess) -> None:
+def _terminate(process: Any) -> None:
     """Clean-up code ends `active_children()` so, and then joins them with no timeout."""
     if _signals.survives(os.getpid(), signal.SIGTERM):
         process.kill()
