@@ -46,6 +46,8 @@ static int read_field(Codec *self, struct node *node, PyObject *dtype, uint32_t 
         return mismatch();
     struct column_type *type = &self->types[index];
     type->dtype = (PyArray_Descr *)Py_NewRef(dtype);
+    if (field->item_bytes <= 8 && field->kind != 'b')
+        type->new_scalar = (allocfunc)PyType_GetSlot(type->dtype->typeobj, Py_tp_alloc);
     type->dimensions = (int)field->dimensions;
     type->ragged = field->ragged == SR_RAGGED_ARRAY;
     type->text = sr_field_is_text(field);
@@ -76,6 +78,17 @@ static int read_branch(struct node *node, PyObject *item)
     return node->children < 0 ? mismatch() : 0;
 }
 
+static void name_children(struct node *node)
+{
+    struct node *child = node + 1;
+    for (Py_ssize_t i = 0; node->keys && i < node->children; i++) {
+        child->key = Py_NewRef(PyTuple_GetItem(node->keys, i));
+        if (PyUnicode_CheckExact(child->key))
+            PyUnicode_InternInPlace(&child->key);
+        child += node_skip(child) - child;
+    }
+}
+
 /* The plan lists the tree in pre-order: a dtype for each field, and for each branch its number of
  * children with its keys, its named tuple type, or None. A None in the record stands for itself. */
 static int read_plan(Codec *self, PyObject *plan)
@@ -96,7 +109,11 @@ static int read_plan(Codec *self, PyObject *plan)
             return -1;
         open += node->children - 1;
     }
-    return open || self->node_count != count || fields != self->record->count ? mismatch() : 0;
+    if (open || self->node_count != count || fields != self->record->count)
+        return mismatch();
+    for (Py_ssize_t i = 0; i < count; i++)
+        name_children(&self->nodes[i]);
+    return 0;
 }
 
 static PyObject *codec_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -124,6 +141,7 @@ static void dealloc(Codec *self)
 {
     for (Py_ssize_t i = 0; i < self->node_count; i++) {
         Py_XDECREF(self->nodes[i].keys);
+        Py_XDECREF(self->nodes[i].key);
         Py_XDECREF(self->nodes[i].type);
     }
     for (uint32_t i = 0; self->types && i < self->record->count; i++)

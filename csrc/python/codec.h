@@ -17,15 +17,24 @@ struct node {
     enum { NODE_FIELD, NODE_DICT, NODE_TUPLE, NODE_NONE } kind;
     Py_ssize_t children;
     PyObject *keys; /* of a dict */
+    PyObject *key;  /* its own, in the dict above it; interned, as a caller's literal is */
     PyObject *type; /* of a named tuple */
     uint32_t field;
 };
 
 struct column_type {
     PyArray_Descr *dtype;
+    allocfunc new_scalar; /* NULL unless it is a plain_scalar */
     int dimensions;
     bool ragged, text; /* a ragged array's dimensions and shape are one item's */
     npy_intp shape[1 + SR_MAX_DIMENSIONS]; /* after a place for the rows */
+};
+
+/* NumPy's scalars of up to 8 bytes, as in its arrayscalars.h. Its functions for them look up the
+ * dtype each time, which costs more than the rest of a field. */
+struct plain_scalar {
+    PyObject_HEAD
+    char value[];
 };
 
 typedef struct {

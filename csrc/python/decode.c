@@ -1,6 +1,8 @@
 /* From records and columns to Python values. */
 #include "codec.h"
 
+#include <numpy/arrayscalars.h>
+
 struct build {
     Codec *codec;
     const struct node *node;
@@ -36,9 +38,9 @@ static PyObject *visit(struct build *build)
                        : build->writable        ? PyObject_CallNoArgs(build->codec->slot_type)
                                                 : PyDict_New();
     for (Py_ssize_t i = 0; branch && i < node->children; i++) {
-        PyObject *child = visit(build);
-        if (!child || (node->keys ? PyDict_SetItem(branch, PyTuple_GetItem(node->keys, i), child)
-                                  : PyTuple_SetItem(branch, i, Py_NewRef(child))))
+        PyObject *key = build->node->key, *child = visit(build);
+        if (!child || (key ? PyDict_SetItem(branch, key, child)
+                           : PyTuple_SetItem(branch, i, Py_NewRef(child))))
             Py_CLEAR(branch);
         Py_XDECREF(child);
     }
@@ -56,13 +58,25 @@ static PyArray_Descr *dtype_of(const struct column_type *type)
     return (PyArray_Descr *)Py_NewRef((PyObject *)type->dtype);
 }
 
-static PyObject *make_copy(struct build *build, uint32_t field)
+static PyObject *copy_scalar(const struct column_type *type, const char *data, uint64_t size)
 {
-    struct column_type *type = &build->codec->types[field];
-    struct sr_span span = build->codec->record->spans[field];
-    const char *data = build->record + span.offset;
-    if (!type->dimensions)
+    if (type->dtype->type_num == NPY_BOOL)
+        return Py_NewRef(PyArrayScalar_FromLong(*data));
+    if (!type->new_scalar)
         return PyArray_Scalar((void *)data, type->dtype, NULL);
+    PyObject *scalar = type->new_scalar(type->dtype->typeobj, 0);
+    if (scalar)
+        sr_copy_item(((struct plain_scalar *)scalar)->value, data, size);
+    return scalar;
+}
+
+static HOT PyObject *copy_field(Codec *codec, const char *record, uint32_t field)
+{
+    struct column_type *type = &codec->types[field];
+    struct sr_span span = codec->record->spans[field];
+    const char *data = record + span.offset;
+    if (!type->dimensions)
+        return copy_scalar(type, data, span.size);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype_of(type), type->dimensions,
                                            type->shape + 1, NULL, NULL, 0, NULL);
     if (array)
@@ -70,8 +84,15 @@ static PyObject *make_copy(struct build *build, uint32_t field)
     return array;
 }
 
+static PyObject *make_copy(struct build *build, uint32_t field)
+{
+    return copy_field(build->codec, build->record, field);
+}
+
 PyObject *codec_decode(Codec *codec, const char *record)
 {
+    if (codec->nodes->kind == NODE_FIELD)
+        return copy_field(codec, record, 0);
     return put_together((struct build){codec, .make = make_copy, .record = record});
 }
 
@@ -179,7 +200,7 @@ static PyObject *refill(struct build *build, const struct node *node, PyObject *
     PyObject *branch = node->keys ? Py_NewRef(old) : PyTuple_New(node->children);
     const struct node *below = node + 1;
     for (Py_ssize_t i = 0; branch && i < node->children; i++, below = node_skip(below)) {
-        PyObject *key = node->keys ? PyTuple_GetItem(node->keys, i) : NULL;
+        PyObject *key = below->key;
         PyObject *child = key ? PyObject_GetItem(old, key) : PySequence_GetItem(old, i);
         PyObject *fresh = child ? refill(build, below, child) : NULL;
         if (!fresh || (key ? fresh != child && PyObject_SetItem(branch, key, fresh)

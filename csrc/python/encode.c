@@ -129,9 +129,14 @@ static enum fit take_value(struct walk *walk, uint32_t field, PyObject *value)
     if (type->dimensions || type->ragged || walk->batched)
         return MISFIT;
     char *scalar = walk->columns->data[field] = walk->columns->scalars[field].bytes;
-    if (Py_TYPE(value) == type->dtype->typeobj)
+    if (Py_TYPE(value) == type->dtype->typeobj && type->new_scalar)
+        sr_copy_item(scalar, ((struct plain_scalar *)value)->value,
+                     walk->codec->record->spans[field].size);
+    else if (Py_TYPE(value) == type->dtype->typeobj)
         PyArray_ScalarAsCtype(value, scalar);
-    else if (PyLong_Check(value))
+    else if (type->dtype->type_num == NPY_BOOL && PyBool_Check(value))
+        *scalar = value == Py_True;
+    else if (PyLong_CheckExact(value) || (!PyFloat_CheckExact(value) && PyLong_Check(value)))
         return store_integer(value, &walk->codec->record->fields[field], scalar) ? FITS : MISFIT;
     else if (PyFloat_Check(value) && type->dtype->type_num == NPY_DOUBLE)
         STORE(double, PyFloat_AsDouble(value));
@@ -159,9 +164,19 @@ static enum fit take_target(struct walk *walk, uint32_t field, PyObject *value)
 static bool is_branch(const struct node *node, PyObject *value)
 {
     if (node->kind == NODE_DICT)
-        return PyDict_Check(value) && PyDict_Size(value) == node->children;
+        return (PyDict_CheckExact(value) || PyDict_Check(value)) &&
+               PyDict_Size(value) == node->children;
     return (PyTuple_CheckExact(value) || (PyObject *)Py_TYPE(value) == node->type) &&
            PyTuple_Size(value) == node->children;
+}
+
+/* The keys usually come in the example's order, and the next is found sooner than any other. */
+static PyObject *find(PyObject *dict, PyObject *wanted, Py_ssize_t *position)
+{
+    PyObject *key, *value;
+    return PyDict_Next(dict, position, &key, &value) && key == wanted
+               ? value
+               : PyDict_GetItemWithError(dict, wanted);
 }
 
 static enum fit visit(struct walk *walk, PyObject *value)
@@ -174,10 +189,9 @@ static enum fit visit(struct walk *walk, PyObject *value)
     if (!is_branch(node, value))
         return MISFIT;
     enum fit fit = FITS;
-    for (Py_ssize_t i = 0; i < node->children && fit == FITS; i++) {
-        PyObject *child = node->keys
-                              ? PyDict_GetItemWithError(value, PyTuple_GetItem(node->keys, i))
-                              : PyTuple_GetItem(value, i);
+    for (Py_ssize_t i = 0, position = 0; i < node->children && fit == FITS; i++) {
+        PyObject *child =
+            node->keys ? find(value, walk->node->key, &position) : PyTuple_GetItem(value, i);
         if (!child)
             return PyErr_Occurred() ? FAILED : MISFIT;
         Py_INCREF(child);

@@ -7,29 +7,33 @@
 
 #include "geometry.h"
 
+/* Constant sizes become single moves. */
+static inline void sr_copy_item(char *to, const char *from, uint64_t size)
+{
+    switch (size) {
+    case 1:
+        *to = *from;
+        break;
+    case 4:
+        memcpy(to, from, 4);
+        break;
+    case 8:
+        memcpy(to, from, 8);
+        break;
+    default:
+        memcpy(to, from, size);
+    }
+}
+
 /* Copies `count` items of `size` bytes between arrays with the given strides. */
 static inline void sr_copy_items(char *to, uint64_t to_stride, const char *from,
                                  uint64_t from_stride, uint64_t size, uint64_t count)
 {
-    if (count == 1 || to_stride == from_stride) {
-        memcpy(to, from, size * count);
-        return;
-    }
-    for (; count--; to += to_stride, from += from_stride)
-        /* Constant sizes become single moves. */
-        switch (size) {
-        case 1:
-            *to = *from;
-            break;
-        case 4:
-            memcpy(to, from, 4);
-            break;
-        case 8:
-            memcpy(to, from, 8);
-            break;
-        default:
-            memcpy(to, from, size);
-        }
+    if (count == 1 || to_stride == from_stride)
+        sr_copy_item(to, from, size * count);
+    else
+        for (; count--; to += to_stride, from += from_stride)
+            sr_copy_item(to, from, size);
 }
 
 /* Rows `first` to `first + count` of the columns become `count` records. */
