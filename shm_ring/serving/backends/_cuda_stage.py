@@ -160,6 +160,9 @@ class CudaStage:
     def columns(self, call: Call) -> list[Array | None]:
         return self.buffers.gathered[call]
 
+    def in_place(self, call: Call) -> None:
+        return None
+
     def _send(self, packing: Packing, rows: int) -> None:
         """Leaves the stage's stream as the current one."""
         self._packing, self._rows, self.copy_ns = packing, rows, packing.copy_ns

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,13 @@ class HostStage:
 
     def columns(self, call: Call) -> list[Array | None]:
         return self._memory[call]
+
+    def in_place(self, call: Call) -> Callable[[int], Callable[[], list[Array]]] | None:
+        heads = self._heads
+        bind = functools.lru_cache(1024)(
+            lambda rows: functools.partial(call.__call__, heads(call, rows, 0), rows, 0)
+        )
+        return None if self._pads else bind
 
     def upload(self, call: Call, rows: int, length: int, texts: Sequence[Any]) -> None:
         size = bucket(rows, self._max_batch) if self._pads else rows

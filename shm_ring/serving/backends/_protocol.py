@@ -77,6 +77,9 @@ class Stage(Protocol):
     def columns(self, call: Call) -> list[Array | None]:
         """Return flat memory for each of the call's inputs, or None for text."""
 
+    def in_place(self, call: Call) -> Callable[[int], Callable[[], list[Array]]] | None:
+        """If gathered rows need no upload, return what gives the model's call on so many."""
+
     def upload(self, call: Call, rows: int, length: int, texts: Sequence[Any]) -> None: ...
 
     def start(self) -> list[Array] | None: ...

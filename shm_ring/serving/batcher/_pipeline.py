@@ -53,15 +53,24 @@ class Pipeline:
         varies = len(calls) > 1 or any(field.ragged for field in calls[0].inputs)
         self._same = None if varies else (calls[0].number, 0, ())
         self._free = [Station(i, stage, calls, batcher) for i, stage in enumerate(stages)]
+        self._in_place = None if varies or self._memory else stages[0].in_place(calls[0])
         self._busy: deque[Station] = deque()
         self._durations: dict[Any, float] = {}  # on the device, by call and rough size
 
     def run(self) -> None:
         """Serve until the channel ends, which raises `Closed` or `PeerDied`."""
         free, busy, gather = self._free, self._busy, self._batcher._gather
+        in_place, scatter = self._in_place, self._batcher._scatter_fields
         while True:
             rows, needed = gather(free[-1].index, self._patience() if busy else None)
-            if rows:
+            if rows and in_place:
+                try:
+                    replies = in_place(rows)()
+                except Exception as error:
+                    self._fail(free.pop(), error)
+                else:
+                    scatter(0, replies)
+            elif rows:
                 self._launch(rows)
             while busy and (self._finish() or needed or not free):
                 if busy and (needed or not free) and (pause := self._patience()):
