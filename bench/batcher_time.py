@@ -40,11 +40,23 @@ def _trial(backend: Any, seconds: float) -> Sample:
     with shm_ring.serve(
         _same, example=row, backend=backend, device="cpu", max_batch=16, max_wait=1
     ) as server:
-        clients, until = [server.client() for _ in range(16)], time.monotonic() + seconds
-        while time.monotonic() < until:
-            for pending in [client.submit(row) for client in clients]:
-                pending.result()
-        stats = server.stats()
+        clients = [server.client() for _ in range(16)]
+        _drive(clients, row, seconds / 4)
+        before = server.stats()
+        _drive(clients, row, seconds)
+        after = server.stats()
+    copies, rest = (_mean_between(before, after, key) for key in ("copy_time", "forward_time"))
     call = timeit.timeit(partial(_same, row), number=100_000) / 100_000
-    copies = stats["copy_time"]
-    return {"value": 1e6 * (copies + stats["forward_time"]), "limit": 1e6 * (copies + call)}
+    return {"value": 1e6 * (copies + rest), "limit": 1e6 * (copies + call)}
+
+
+def _drive(clients: list[shm_ring.Client], row: Any, seconds: float) -> None:
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        for pending in [client.submit(row) for client in clients]:
+            pending.result()
+
+
+def _mean_between(before: Any, after: Any, key: str) -> float:
+    spent: float = after[key] * after["batches"] - before[key] * before["batches"]
+    return spent / int(after["batches"] - before["batches"])

@@ -31,7 +31,7 @@ _JOBS = {
     "tasks": [
         Entry("shm_ring, as tasks", "ours_tasks", 256),
         Entry("shm_ring, as processes", "ours", 256),
-        Entry("SyncVectorEnv", "vector_env", 1, 256, {"asynchronous": False, "threads": 1}),
+        Entry("SyncVectorEnv", "vector_env", 1, 256, {"kind": "SyncVectorEnv", "threads": 1}),
     ],
     "threads": [
         Entry("shm_ring, one client", "threads", 64, options={"clients": 1}),

@@ -30,11 +30,8 @@ class Entry(NamedTuple):
 def _one_process(workload: str, name: str, count: int) -> list[Entry]:
     """torch's default is a thread per core, which helps a large model and hurts a small one."""
     choices = {", 1 thread": 1} if workload == "small" else {", 1 thread": 1, "": None}
-    asynchronous = name == "AsyncVectorEnv"
     return [
-        Entry(
-            name + note, "vector_env", 1, count, {"asynchronous": asynchronous, "threads": threads}
-        )
+        Entry(name + note, "vector_env", 1, count, {"kind": name, "threads": threads})
         for note, threads in choices.items()
     ]
 
@@ -44,6 +41,7 @@ def _peers(workload: str) -> list[Entry]:
         Entry("shm_ring", "ours"),
         Entry("a model in each actor", "own_model"),
         Entry("a queue server", "queue_server"),
+        *_one_process(workload, "shm_ring VectorEnv", 16),
         *_one_process(workload, "AsyncVectorEnv", 16),
         *_one_process(workload, "SyncVectorEnv", 16),
         Entry("TorchRL", "torchrl_server"),
