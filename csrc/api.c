@@ -210,9 +210,8 @@ int shm_ring_expect(shm_ring_endpoint *endpoint, size_t producers)
     int status = producers ? enter(endpoint, SHM_RING_CONSUMER, 0) : misuse("expect 1 or more");
     if (status)
         return status;
-    ((struct sr_consumer *)endpoint->core)->expect = producers;
     endpoint->core->next_probe = 0; /* they may all have closed already */
-    return leave(endpoint, SHM_RING_OK);
+    return leave(endpoint, sr_consumer_expect((struct sr_consumer *)endpoint->core, producers));
 }
 
 int shm_ring_finish(shm_ring_endpoint *endpoint)

@@ -169,14 +169,14 @@ static _Atomic uint32_t *last_end(const struct sr_consumer *c)
 int sr_consumer_expect(struct sr_consumer *c, uint64_t producers)
 {
     const struct sr_segment *segment = c->endpoint.segment;
-    c->expect = producers;
-    if (!producers || !times_closed(sr_seat_read(segment, c->endpoint.place)))
-        return SHM_RING_OK;
     uint64_t closed = 0;
     for (struct sr_place place = {0}; place.index < sr_segment_lanes_used(segment); place.index++)
         closed += times_closed(sr_seat_read(segment, place));
-    if (producers > atomic_load(last_end(c)) && (producers > closed || sr_consumer_refresh(c)))
+    if (!producers || !times_closed(sr_seat_read(segment, c->endpoint.place)) ||
+        (producers > atomic_load(last_end(c)) && (producers > closed || sr_consumer_refresh(c)))) {
+        c->expect = producers;
         return SHM_RING_OK;
+    }
     return sr_fail(SHM_RING_MISUSE,
                    "expect=%llu was met before an earlier consumer of ring '%s' left. It counts "
                    "from the ring's creation, and %llu have closed so far: give the running total",

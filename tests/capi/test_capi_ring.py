@@ -145,6 +145,10 @@ def test_expect_counts_producers_that_have_closed(ring):
             with ring.producer() as out:
                 out.put(b"x")
             assert [get(inp), get(inp)] == [b"x", after]
+    with opened(ring, CONSUMER) as inp:
+        fails(lib.shm_ring_expect(inp, 2), MISUSE, "running total")
+        assert get(inp) == lib.SHM_RING_TIMEOUT
+        assert lib.shm_ring_expect(inp, 3) == 0
 
 
 def test_peers_that_fail_or_close_are_reported(ring):
