@@ -48,6 +48,13 @@ def running(target, *args, context=FORK):
         process.join()
 
 
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
 def succeeds(process, patience=PATIENCE):
     process.join(patience)
     return process.exitcode == 0

@@ -8,6 +8,7 @@
 #define SR_LAYOUT_H
 
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define SR_MAGIC UINT64_C(0x676e69725f6d6873) /* "shm_ring" */
@@ -56,9 +57,13 @@ struct sr_plan {
     uint32_t method_fields;    /* in all; each says whose it is */
     uint32_t text_bytes;       /* JSON for Python: how the fields nest */
     uint32_t page_bytes;
+    uint32_t unused;
     uint64_t capacity;    /* of a ring's lane, in records or bytes */
     uint64_t store_bytes; /* where a server's weights travel; allocated on use */
 };
+
+_Static_assert(sizeof(struct sr_plan) == offsetof(struct sr_plan, unused) + 4 + 2 * 8,
+               "the checksum would read padding, which a copy need not keep");
 
 enum sr_ragged { SR_FIXED, SR_RAGGED_ARRAY, SR_RAGGED_STR, SR_RAGGED_BYTES, SR_RAGGED_KINDS };
 

@@ -88,7 +88,7 @@ class Pool:
     def command(self, code: int, arguments: list[Any], ids: list[int] | None = None) -> Command:
         shares, places = self._share_out(ids)
         if code != _worker.STEP:  # so that neighbours in a worker do not come to share an object
-            arguments = _dumps_each(ids or range(self.count), arguments)
+            arguments = _dumps_each(range(self.count) if ids is None else ids, arguments)
         bodies = {n: _dumps(shares[n], [arguments[p] for p in own]) for n, own in places.items()}
         return code, shares, bodies
 

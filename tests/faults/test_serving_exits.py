@@ -11,7 +11,7 @@ from serving.fragile import Fragile
 
 import shm_ring
 
-from support import PATIENCE, ROOT, python, run, wait_until
+from support import PATIENCE, ROOT, is_running, python, run, wait_until
 
 
 def serve(**options):
@@ -63,14 +63,6 @@ def test_an_update_times_out_on_a_stopped_batcher_and_is_then_applied_whole():
         assert client(0) == 3
 
 
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            return file.read().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
 def test_a_batcher_whose_model_keeps_the_gil_ends_with_its_owner():
     script = """
         import ctypes, os, signal, shm_ring
@@ -87,7 +79,8 @@ def test_a_batcher_whose_model_keeps_the_gil_ends_with_its_owner():
         print(server.pids[0], flush=True)
         os._exit(0)
     """
-    assert not is_running(int(run(python(script), patience=PATIENCE).stdout))
+    batcher = int(run(python(script), patience=PATIENCE).stdout)
+    wait_until(lambda: not is_running(batcher))  # its output closes just before it has gone
 
 
 @pytest.mark.parametrize(

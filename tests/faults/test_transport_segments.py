@@ -117,7 +117,7 @@ def test_a_segment_s_header_holds_rubbish():
         original = file_of(ring.name).read_bytes()
         # The magic, the version, then past the pid and id: the checksum, the plan, and the spec.
         text = original.index(b"some field")
-        for offset in (*range(12), *range(24, 88), *range(text, text + 420)):
+        for offset in (*range(12), *range(24, 104), *range(text, text + 420)):
             overwrite(ring.name, offset, bytes([original[offset] ^ 0x81]))
             with pytest.raises(SegmentError) as caught:
                 Ring.attach(ring.name)

@@ -28,7 +28,8 @@ def entering(loan):
 
 
 def answer(batcher):
-    next(batcher).reply([0])
+    batch = next(batcher)
+    batch.reply(batch.inputs)
 
 
 CALLS = {

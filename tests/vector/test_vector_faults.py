@@ -24,14 +24,22 @@ from vector_envs import (
     SLOW,
     Picky,
     Scripted,
-    is_running,
     scripted,
 )
 
 import shm_ring
 from shm_ring.vector import VectorEnv
 
-from support import PATIENCE, START_METHODS, python, run, segments, wait_until, with_dev_shm
+from support import (
+    PATIENCE,
+    START_METHODS,
+    is_running,
+    python,
+    run,
+    segments,
+    wait_until,
+    with_dev_shm,
+)
 
 HERE = Path(__file__).parent
 
@@ -279,7 +287,9 @@ def test_ctrl_c_reaches_only_the_owner():
 def test_a_signal_to_the_whole_job_spares_the_workers_of_an_owner_that_handles_it(method):
     code = """
         import os, signal, sys
-        from vector_envs import is_running, scripted
+        sys.path.append("..")
+        from support import is_running
+        from vector_envs import scripted
         import shm_ring
 
         envs = shm_ring.vector.VectorEnv(scripted(2), context=sys.argv[1], workers=2)

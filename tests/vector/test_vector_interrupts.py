@@ -9,11 +9,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError
-from vector_envs import Scripted, is_running, scripted
+from vector_envs import Scripted, scripted
 
 from shm_ring.vector import VectorEnv
 
-from support import PATIENCE, signal_at_each_point, wait_until
+from support import PATIENCE, is_running, signal_at_each_point, wait_until
 
 # Python reports and drops an interrupt that lands in a finalizer.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

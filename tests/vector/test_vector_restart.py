@@ -18,14 +18,13 @@ from vector_envs import (
     Random,
     Scripted,
     assert_same,
-    is_running,
     scripted,
 )
 
 import shm_ring
 from shm_ring.vector import VectorEnv
 
-from support import wait_until
+from support import is_running, wait_until
 
 SECOND = [False, False, True, True]
 

@@ -137,11 +137,3 @@ class Scripted(gym.Env):
 
 def scripted(count, folder=None):
     return [partial(Scripted, number, folder) for number in range(count)]
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            return file.read().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
