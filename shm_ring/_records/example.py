@@ -65,6 +65,11 @@ class _Reader:
             return None
         if value is None and self.allow_none:
             return _tree.NONE
+        if self.call and type(value) in (str, bytes):
+            raise SpecError(
+                f"{_tree.where(path)}: for text, the example is "
+                f"Ragged({type(value).__name__}, max=...), with the most bytes that it can have"
+            )
         if not isinstance(value, Mapping | tuple):
             self.read_field(value, path)
             return None

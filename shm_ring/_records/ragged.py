@@ -39,7 +39,9 @@ def as_text(field: Field, value: Any) -> str | bytes:
     if field.ragged == "bytes" and isinstance(value, bytes | bytearray | memoryview):
         check_length(field, data := bytes(value), field.max, "bytes")
         return data
-    raise SpecError(f"{where(field.name)}: expected {field.ragged}, got {type(value).__name__}")
+    advice = "; send one text for each call, or serve with rows=" * isinstance(value, list)
+    got = type(value).__name__
+    raise SpecError(f"{where(field.name)}: expected {field.ragged}, got {got}{advice}")
 
 
 def as_texts(field: Field, value: Any) -> list[str | bytes]:

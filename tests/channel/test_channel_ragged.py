@@ -239,3 +239,10 @@ def test_methods_have_no_other_public_name_and_cross_processes():
 def test_bad_method_names_are_refused(names):
     with pytest.raises(ValueError, match="method"):
         server_channel(methods=dict.fromkeys(names, (0, 0)))
+
+
+def test_the_usual_mistakes_with_text_name_their_cure():
+    with pytest.raises(SpecError, match=r"Ragged\(str, max="):
+        Channel("hello", 0)
+    with Channel(Ragged(str, max=9), 0) as channel, pytest.raises(SpecError, match="one text"):
+        channel.client()(["hello"])
