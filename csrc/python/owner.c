@@ -18,8 +18,11 @@ static void *end_with_owner(void *Py_UNUSED(unused))
     while (getppid() == owner)
         sr_os_nap(100 * SR_MS);
     const struct sr_segment *segment = served;
-    if (segment)
-        sr_name_unlink_if_orphaned(segment->name, segment->fd);
+    /* A reader of the owner's /proc can prolong its lock, and the loop may be unlinking too. */
+    int64_t give_up = sr_os_now() + 5 * SR_DYING_TIME;
+    while (segment && !sr_name_unlink_if_orphaned(segment->name, segment->fd) &&
+           sr_os_now() < give_up)
+        sr_os_nap(10 * SR_MS);
     _exit(1);
 }
 

@@ -141,11 +141,10 @@ void sr_name_release(const char *name, int fd, struct sr_lock *creator)
     sr_os_unlock(creator);
 }
 
-void sr_name_unlink_if_orphaned(const char *name, int fd)
+bool sr_name_unlink_if_orphaned(const char *name, int fd)
 {
     char path[SR_PATH_BYTES];
-    if (!to_path(name, path))
-        evict(path, fd);
+    return to_path(name, path) || evict(path, fd) != EAGAIN;
 }
 
 int sr_name_sweep(const char *name, bool remove, bool *abandoned)

@@ -23,8 +23,8 @@ int sr_name_claim(const char *name, int *fd, struct sr_lock *creator);
 /* Unlinks the file and drops the creator lock, if this process holds that. */
 void sr_name_release(const char *name, int fd, struct sr_lock *creator);
 
-/* Unlinks the file if its creator is dead. */
-void sr_name_unlink_if_orphaned(const char *name, int fd);
+/* Unlinks the file if its creator is dead. Returns false while another holds the creator's lock. */
+bool sr_name_unlink_if_orphaned(const char *name, int fd);
 
 /* Says whether the file is this library's and nobody has it open. If so, and `remove`, it is gone.
  */

@@ -13,6 +13,7 @@ from unittest import mock
 # Otherwise Ray finds its own address by connecting a socket to a public DNS server.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or on a busy machine they take minutes to exit)
 
 import psutil
 import ray

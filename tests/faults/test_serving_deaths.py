@@ -4,8 +4,10 @@
 """
 
 import contextlib
+import fcntl
 import os
 import signal
+import struct
 import subprocess
 import textwrap
 import time
@@ -127,6 +129,18 @@ def test_the_owner_is_killed_while_actors_wait():
         owner.kill()
         words = ends_soon(owner, family)
     assert len(words) == 3 and set(words) <= {"PeerDied", "Closed"}
+    assert f"shm_ring.{name}" not in segments()
+
+
+def test_the_segment_goes_though_the_owners_lock_outlives_it():
+    name = unique_name()
+    creators_lock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 1, 1, 0)
+    with job(JOB, name, "process") as (owner, family):
+        with open(f"/dev/shm/shm_ring.{name}", "r+b") as file:
+            owner.kill()
+            fcntl.fcntl(file, fcntl.F_OFD_SETLKW, creators_lock)
+            time.sleep(0.3)
+        ends_soon(owner, family)
     assert f"shm_ring.{name}" not in segments()
 
 

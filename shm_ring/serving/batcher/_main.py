@@ -75,4 +75,6 @@ def main() -> NoReturn:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
+    while os.getppid() != owner:  # the thread that follows the owner cleans up, and then exits
+        signal.pause()
     os._exit(status)  # without torch's slow teardown
