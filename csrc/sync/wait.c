@@ -6,7 +6,7 @@
 #define PACE (3 * SR_US)
 #define SPIN_TIME (4 * SR_US)
 #define YIELD_TIME (60 * SR_US)
-#define CHANNEL_YIELD_TIME (200 * SR_US) /* a small model's forward pass */
+#define BRISK_YIELD_TIME (200 * SR_US) /* a small model's forward pass, or a few cheap steps */
 #define LONG_WAIT (1 * SR_MS)
 
 int64_t sr_sleep_bound = 50 * SR_MS;
@@ -89,9 +89,7 @@ static bool stay_awake(struct sr_endpoint *endpoint, const struct sr_goal *goal,
         return true;
     if (backoff->last_wait >= LONG_WAIT || now < backoff->no_yield_until)
         return false;
-    bool brisk = endpoint->segment->geometry.plan.kind == SR_CHANNEL &&
-                 backoff->last_wait < CHANNEL_YIELD_TIME;
-    int64_t until = now + (brisk ? CHANNEL_YIELD_TIME : YIELD_TIME);
+    int64_t until = now + (backoff->last_wait < BRISK_YIELD_TIME ? BRISK_YIELD_TIME : YIELD_TIME);
     return yield(endpoint, goal, now, (int64_t)sr_min(deadline, until));
 }
 
