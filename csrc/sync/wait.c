@@ -6,7 +6,9 @@
 #define PACE (3 * SR_US)
 #define SPIN_TIME (4 * SR_US)
 #define YIELD_TIME (60 * SR_US)
+#ifndef BRISK_YIELD_TIME
 #define BRISK_YIELD_TIME (200 * SR_US) /* a small model's forward pass, or a few cheap steps */
+#endif
 #define LONG_WAIT (1 * SR_MS)
 
 int64_t sr_sleep_bound = 50 * SR_MS;

@@ -13,11 +13,14 @@ CORE := $(filter-out python/%,$(patsubst $(CSRC)/%.c,%,$(wildcard $(CSRC)/*/*.c)
 HEADERS := $(wildcard $(CSRC)/*.h $(CSRC)/*/*.h *.h) Makefile
 COMMON := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror -pthread -I$(CSRC)
 
+# With the usual time, a stress test would seldom sleep.
+SLEEPY := -DBRISK_YIELD_TIME=YIELD_TIME
+
 # How each flavour is compiled. A load-linked loop never ends under single-step, hence LSE atomics.
 plain := $(CC) -O2 $(if $(filter aarch64,$(shell uname -m)),-march=armv8.1-a)
-tsan := $(CC) -O1 -g -fsanitize=thread -fno-builtin -Wno-tsan
-asan := $(CC) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fPIC
-aarch64 := aarch64-linux-gnu-gcc -O2 -static
+tsan := $(CC) -O1 -g -fsanitize=thread -fno-builtin -Wno-tsan $(SLEEPY)
+asan := $(CC) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fPIC $(SLEEPY)
+aarch64 := aarch64-linux-gnu-gcc -O2 -static $(SLEEPY)
 
 # With addresses randomised, gcc's sanitizers fail to start on some kernels.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
