@@ -1,6 +1,8 @@
 """Helpers for tests with real processes. This imports no torch, so actors can import it."""
 
 import contextlib
+import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -58,6 +60,21 @@ def is_running(pid):
 def succeeds(process, patience=PATIENCE):
     process.join(patience)
     return process.exitcode == 0
+
+
+def alone(test):
+    """Run a test in a fork, where no other test's threads or garbage reach what it measures."""
+
+    @functools.wraps(test)
+    def forked(**arguments):
+        def body():
+            gc.freeze()
+            test(**arguments)
+
+        with running(body) as process:
+            assert succeeds(process, None), "its traceback is in the captured stderr"
+
+    return forked
 
 
 def python(code, *args):

@@ -98,12 +98,14 @@ class _Posted(Reference):
     def __init__(self, holding: native.Holding) -> None:
         identity, descriptor = holding.identify()
         self._address = Address(identity, os.getpid(), descriptor, holding.issue_receipt())
-        _keeper.keep(self._address, _twin(holding))
+        self._twin = _twin(holding)
 
     def withdraw(self) -> None:
         _keeper.kept.pop(self._address, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Only now, when a `put` has noted it, and so can withdraw it if it is interrupted.
+        _keeper.keep(self._address, self._twin)
         return Address, tuple(self._address)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -16,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from queue_actors import drain, send
+from queue_actors import drain, files, send
 from unpickling import Call, echo
 
 from shm_ring import Empty, Full, JoinableQueue, Queue, Timeout, _core
 
-from support import FORK, PATIENCE, running, signal_at_each_point, succeeds, wait_until
+from support import FORK, PATIENCE, alone, running, signal_at_each_point, succeeds, wait_until
 
 
 @pytest.fixture
@@ -142,13 +143,19 @@ def test_pickling_and_unpickling_may_use_the_queue_and_close_it():
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["put", "put_many"])
+@alone
 def test_an_interrupted_put_sends_all_or_nothing(count):
-    queue, items = JoinableQueue(3), [(Call(echo, 1), Queue())] * count
+    queue, before = JoinableQueue(3), files()
+    items = [(Call(echo, 1), Queue())] * count
     for _ in signal_at_each_point(
         lambda: queue.put_many(items) if count > 1 else queue.put(*items)
     ):
         queue.put_nowait((2, None))
         assert [number for number, _ in drain(queue)] in ([2], [1] * count + [2])
+    assert len(drain(queue)) == count
+    items = _ = None
+    gc.collect()
+    wait_until(lambda: files() <= before)  # no queue is kept for an item that was not sent
 
 
 # Each keeps its result with no step in between, as a handler may also raise just after a call.
@@ -230,6 +237,7 @@ def test_an_items_own_error_is_not_taken_for_a_handlers():
     assert queue.empty()
 
 
+@alone  # the queues of its unfinished pickles are kept until it exits
 def test_interrupted_counting_making_and_pickling():
     queue = JoinableQueue()
 
