@@ -24,7 +24,7 @@ from shm_ring import (
 )
 from shm_ring._transport.watcher import calls_of
 
-from support import PATIENCE, python, run, running
+from support import PATIENCE, alone, python, run, running, wait_until
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ async def started(coroutine):
 
 
 @pytest.mark.parametrize("clients", [1, 200])
+@alone
 def test_tasks_get_their_own_replies_with_no_thread_each(no_ticks, clients):
     async def act(client, identity):
         for turn in range(5):
@@ -59,7 +60,7 @@ def test_tasks_get_their_own_replies_with_no_thread_each(no_ticks, clients):
     with answering(np.negative, clients=clients) as channel:
         before = threads()
         assert max(asyncio.run(main())) <= before + 2
-        assert threads() == before
+        wait_until(lambda: threads() == before)  # the kernel lists a joined thread a little longer
 
 
 def test_a_turn_s_calls_arrive_together_and_loops_and_threads_share_a_client(no_ticks):
@@ -248,6 +249,7 @@ def test_a_call_without_a_timeout_outlasts_a_change_of_batchers():
         asyncio.run(main())
 
 
+@alone
 def test_waiting_tasks_sleep():
     async def main():
         tasks = [

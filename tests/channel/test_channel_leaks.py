@@ -1,18 +1,19 @@
 """The paths of many calls, Args and Ragged keep no memory or reference, on errors either."""
 
 import asyncio
-import gc
-import sys
-import tracemalloc
 
 import numpy as np
 import pytest
 
 from shm_ring import Args, Channel, Ragged, RemoteError, SpecError, Timeout
 
+from leaks import assert_no_leak
+from support import alone
+
 TOKENS, TEXT = np.arange(3), "text" * 2
 
 
+@alone
 def test_nothing_grows():
     async def call_twice(client):
         cancelled = asyncio.ensure_future(client.acall(TOKENS, text=TEXT))
@@ -34,21 +35,7 @@ def test_nothing_grows():
             batch.reply(batch.inputs.args[0])
             assert pending.result().tolist() == [0, 1, 2] and client.version == 0
 
-    def measure(turns):
-        for _ in range(turns):
-            turn()
-        gc.collect()
-        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # it keeps names
-        held = TOKENS, TEXT, batcher, channel._attached().core
-        return tracemalloc.get_traced_memory()[0], [sys.getrefcount(each) for each in held]
-
     tokens = Ragged(0, max=4)
     with Channel(Args(tokens, text=Ragged(str, max=9)), tokens) as channel:
         batcher = channel.batcher(max_wait=0)
-        tracemalloc.start()
-        try:
-            (before, references), (after, references_after) = measure(60), measure(300)
-        finally:
-            tracemalloc.stop()
-    assert references_after == references
-    assert after - before < 300 * 32
+        assert_no_leak(turn, TOKENS, TEXT, batcher, channel._attached().core)

@@ -12,7 +12,7 @@ import pytest
 
 from shm_ring.cli import main
 
-from support import PATIENCE, run, wait_until
+from support import PATIENCE, is_running, run, wait_until
 
 COMMAND = [sys.executable, "-m", "shm_ring"]
 
@@ -54,15 +54,8 @@ def test_ctrl_c_leaves_nothing(arguments, processes):
             os.killpg(command.pid, signal.SIGINT)
         assert command.communicate(timeout=PATIENCE)[1] == b""
     assert command.returncode == 130
-    wait_until(lambda: not any(map(is_running, children)))
+    wait_until(lambda: not any(is_running(child.pid) for child in children))
     assert set(os.listdir("/dev/shm")) <= before
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_transport_bench_gives_a_table_json_and_a_plot(tmp_path):

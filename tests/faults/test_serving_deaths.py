@@ -24,6 +24,7 @@ from shm_ring.serving.owner._update import Sender
 from support import (
     FORK,
     PATIENCE,
+    is_running,
     python,
     running,
     segments,
@@ -64,13 +65,6 @@ JOB = """
 """
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @contextlib.contextmanager
 def job(script, *args):
     """Yield an owner in a process group of its own once it prints a line, and its descendants."""
@@ -92,7 +86,8 @@ def job(script, *args):
 
 def ends_soon(owner, family):
     """Return the job's last words."""
-    wait_until(lambda: owner.poll() is not None and all(map(is_gone, family)), SOON)
+    pids = [process.pid for process in family]
+    wait_until(lambda: owner.poll() is not None and not any(map(is_running, pids)), SOON)
     return owner.stdout.read().split()
 
 

@@ -18,7 +18,17 @@ from transport_actors import double
 from shm_ring import Channel, PeerDied, Ring
 from shm_ring._transport.stats import read_stats
 
-from support import FORK, PATIENCE, python, running, segments, succeeds, unique_name, wait_until
+from support import (
+    FORK,
+    PATIENCE,
+    is_running,
+    python,
+    running,
+    segments,
+    succeeds,
+    unique_name,
+    wait_until,
+)
 
 SOON = 5
 
@@ -179,17 +189,10 @@ def test_the_whole_job_is_killed_20_times_then_restarted_under_the_same_name():
                 os.kill(worker, signal.SIGKILL)
                 assert record == 7
                 assert len(segments() - before) == 3
-            wait_until(lambda pid=worker: has_gone(pid))
+            wait_until(lambda pid=worker: not is_running(pid))
         with Ring(0, name=name):
             assert segments() == before | {f"shm_ring.{name}"}
         assert Ring.attach(beside.name).consumer().get(timeout=0) == 1
-
-
-def has_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_ctrl_c_reaches_the_process_group_during_waits():

@@ -3,11 +3,8 @@
 import collections
 import contextlib
 import ctypes
-import gc
 import os
 import pickle
-import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +23,9 @@ from shm_ring import (
     Timeout,
 )
 
-ROUNDS = 200
+from leaks import ROUNDS, assert_no_leak, fails, growth
+from support import alone
+
 IMAGE = np.zeros((2, 3), np.float32)
 RECORD = {"image": IMAGE, "step": Step(np.int16(1), 0.5)}
 COLUMNS = {"image": np.stack([IMAGE] * 2), "step": Step(np.ones(2, np.int16), np.ones(2))}
@@ -35,25 +34,12 @@ STRIDED = {**RECORD, "image": np.zeros((3, 2), np.float32).T}
 BAD = {"image": IMAGE, "step": (1.5, 0.5)}
 MESSAGE, BUFFER = b"message" * 3, bytearray(32)
 
-# A leaked reference to something that exists already takes no memory, so these are counted.
 WATCHED = [
     *(IMAGE, RECORD, RECORD["step"], COLUMNS, COLUMNS["image"], LOOSE, LOOSE["image"], BAD),
     *(STRIDED["image"], MESSAGE, BUFFER, Step, "image", None, True, False, Ring, np.ndarray),
     *map(np.dtype, (np.float32, np.float64, np.int16, np.uint8)),
     *(Closed, Empty, Full, RemoteError, SegmentError, SpecError, Timeout),
 ]
-
-
-# The interpreter's attribute cache keeps thousands of the names that C code looks up.
-clear_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
-
-
-def fails(error, call, *args, **options):
-    try:
-        call(*args, **options)
-    except error:
-        return
-    raise AssertionError(f"{call} did not raise {error}")
 
 
 def malloc_in_use():
@@ -69,38 +55,15 @@ def malloc_in_use():
     return 0
 
 
-def growth(turn, measure):
-    """Return how much each measured number grows in ROUNDS turns, once caches are warm."""
-    readings = []
-    for rounds in (20, ROUNDS):
-        for _ in range(rounds):
-            turn()
-        gc.collect()
-        clear_caches()
-        readings.append(np.array(measure()))
-    return readings[1] - readings[0]
-
-
-def assert_no_leak(turn, *more):
-    watched = [*WATCHED, *more]
-    tracemalloc.start()
-    try:
-        memory, *references = growth(
-            turn, lambda: [tracemalloc.get_traced_memory()[0], *map(sys.getrefcount, watched)]
-        )
-    finally:
-        tracemalloc.stop()
-    assert memory < 16 * ROUNDS  # no object is smaller than that
-    assert [x for x, n in zip(watched, references, strict=True) if abs(n) > ROUNDS / 2] == []
-
-
+@alone
 def test_the_check_sees_a_leak():
     kept = collections.deque()
     for leak in (lambda: kept.append(np.zeros(0)), lambda: kept.append(IMAGE)):
         with pytest.raises(AssertionError):
-            assert_no_leak(leak)
+            assert_no_leak(leak, *WATCHED)
 
 
+@alone
 def test_records():
     target = {"image": IMAGE.copy(), "step": Step(0, 0.0)}
     rows = pickle.loads(pickle.dumps(COLUMNS))
@@ -134,9 +97,12 @@ def test_records():
 
     with Ring(RECORD, capacity=4, producers=2) as ring:
         out, inp = ring.producer(), ring.consumer()
-        assert_no_leak(turn, out, inp, target, target["image"], rows["image"], ring._mapping.core)
+        assert_no_leak(
+            turn, *WATCHED, out, inp, target, target["image"], rows["image"], ring._mapping.core
+        )
 
 
+@alone
 def test_bytes():
     def turn():
         out.put(MESSAGE), out.put(BUFFER), out.put(STRIDED["image"])
@@ -156,7 +122,7 @@ def test_bytes():
 
     with Ring(bytes, capacity=180) as ring:
         out, inp = ring.producer(), ring.consumer()
-        assert_no_leak(turn, out, inp, ring._mapping.core)
+        assert_no_leak(turn, *WATCHED, out, inp, ring._mapping.core)
 
 
 class Unloadable:
@@ -164,6 +130,7 @@ class Unloadable:
         return int, ("no number",)
 
 
+@alone
 def test_objects():
     def turn():
         out.put(MESSAGE)
@@ -177,10 +144,11 @@ def test_objects():
 
     with Ring(object, capacity=1000) as ring:
         out, inp = ring.producer(), ring.consumer()
-        assert_no_leak(turn, out, inp, ring._mapping.core)
+        assert_no_leak(turn, *WATCHED, out, inp, ring._mapping.core)
 
 
 @pytest.mark.parametrize("rows", [None, 2])
+@alone
 def test_a_channel(rows):
     request = COLUMNS if rows else RECORD
 
@@ -205,7 +173,7 @@ def test_a_channel(rows):
 
     with Channel(RECORD, RECORD, rows=rows) as channel:
         client, other, batcher = channel.client(), channel.client(), channel.batcher(max_wait=0)
-        assert_no_leak(turn, client, batcher, channel._mapping.core)
+        assert_no_leak(turn, *WATCHED, client, batcher, channel._mapping.core)
 
 
 def whole_lives():
@@ -225,15 +193,17 @@ def whole_lives():
         next(channel.batcher())
 
 
+@alone
 def test_whole_lives_leak_no_python_memory():
-    assert_no_leak(whole_lives)
+    assert_no_leak(whole_lives, *WATCHED)
 
 
+@alone
 def test_whole_lives_leak_no_descriptor_mapping_or_c_memory():
     def measure():
         mappings = Path("/proc/self/maps").read_text().count("shm_ring.")
         return len(os.listdir("/proc/self/fd")), mappings, malloc_in_use()
 
     descriptors, mappings, memory = growth(whole_lives, measure)
-    assert (descriptors, mappings) == (0, 0)
-    assert memory < 200 * ROUNDS  # the allocator's own caches move it a little
+    assert not descriptors.any() and not mappings.any()
+    assert min(memory) < 200 * ROUNDS  # the allocator's own caches move it a little

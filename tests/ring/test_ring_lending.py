@@ -11,6 +11,8 @@ from ring_records import Step, assert_same
 
 from shm_ring import Closed, Empty, Full, Ring, SpecError
 
+from support import alone
+
 
 @pytest.fixture
 def ends():
@@ -134,6 +136,7 @@ def test_what_each_kind_of_ring_lends():
         ring.producer().reserve(9).__enter__()
 
 
+@alone
 def test_get_into_a_record_allocates_no_arrays():
     frame = {"image": np.ones(1 << 20, np.uint8), "reward": np.ones(())}
     with Ring(frame, capacity=1) as ring, ring.producer() as out, ring.consumer() as inp:
