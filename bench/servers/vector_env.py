@@ -9,7 +9,7 @@ import gymnasium as gym
 from shm_ring.vector import VectorEnv
 
 from ..job import Job, act
-from ..workloads import make_env
+from ..workloads import make_env, make_envs
 
 
 def run(job: Job) -> None:
@@ -18,7 +18,7 @@ def run(job: Job) -> None:
     makers = [functools.partial(make_env, job.workload)] * (job.rows or 1)
     envs: Any
     if job.options["kind"] == "SyncVectorEnv":
-        envs = gym.vector.SyncVectorEnv(makers)
+        envs = make_envs(job.workload, len(makers))
     elif job.options["kind"] == "AsyncVectorEnv":
         envs = gym.vector.AsyncVectorEnv(makers, copy=False, context=job.start_method)
     else:
