@@ -14,7 +14,7 @@ from ..._errors import SpecError
 from ..._records.spec import Spec
 from ..._records.tree import where
 from .._objects import reachable
-from . import _torch_models, _torch_weights
+from . import _torch_linear, _torch_models, _torch_weights
 from ._host import buckets, max_length, padded_shapes, rehearse
 from ._numpy import NumpyBackend, list_devices
 from ._protocol import Call, Stage
@@ -134,6 +134,8 @@ class TorchBackend(NumpyBackend):
         if (module := module_of(model)) is not None:
             module.to(self.device)
             _torch_models.set_mode(module, not self.config.eval)
+        if self.device.type == "cpu" and not self.config.in_process:
+            _torch_linear.speed_up(model)
         return model
 
     def method(self, model: Any, name: str) -> Callable[..., Any]:
