@@ -1,6 +1,8 @@
 """A contender that loses, damages or withholds messages gets no figure."""
 
+import contextlib
 import itertools
+import re
 import time
 from functools import partial
 
@@ -8,7 +10,9 @@ import numpy as np
 import pytest
 from shm_ring.bench import transport
 from shm_ring.bench.isolate import isolated
+from shm_ring.bench.job import Job
 from shm_ring.bench.results import Result, Skipped, missing
+from shm_ring.bench.running import Running
 from shm_ring.bench.transports.standard import Pipe
 
 from support import python, run
@@ -50,6 +54,16 @@ def test_a_contender_that_hangs_is_skipped_once():
 
 def test_a_missing_peer_is_named():
     assert missing(["numpy", "no_such_peer"]) == "no_such_peer not installed"
+
+
+def test_forked_actors_share_one_gymnasium(monkeypatch):
+    pytest.importorskip("torch")
+    pytest.importorskip("gymnasium")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    with contextlib.ExitStack() as stack:
+        job = Running(Job("no_model", "small", 3, start_method="fork"), stack)
+        imports = re.findall(r"\| +gymnasium\.core$", job._log.read_text(), re.MULTILINE)
+    assert len(imports) == 1
 
 
 def test_a_sigterm_that_lands_in_a_fork_hook_still_unwinds():
