@@ -9,16 +9,21 @@
 
 void stream_bytes(char *to, const char *from, size_t size)
 {
-    enum { LINE = 64, PAGE = 4096, PAGES = 4 };
+    enum { LINE = 64, PARTS = LINE / sizeof(__m128i), AHEAD = 2048 };
     size_t done = sr_min(-(uintptr_t)to % LINE, size);
     memcpy(to, from, done);
-    /* Several pages side by side, because the processor prefetches within each on its own. */
-    for (; size - done >= PAGES * PAGE; done += PAGES * PAGE)
-        for (size_t line = done; line < done + PAGE; line += LINE)
-            for (size_t page = line; page < line + PAGES * PAGE; page += PAGE)
-                for (size_t at = page; at < page + LINE; at += sizeof(__m128i))
-                    _mm_stream_si128((__m128i *)(to + at),
-                                     _mm_loadu_si128((const __m128i *)(from + at)));
+    /* In order, and a whole line's loads first. A load waits for any pending store at the same
+     * offset in another page, so copying pages side by side is up to ten times slower when the two
+     * buffers are aligned nearly alike. */
+    for (; size - done >= LINE; done += LINE) {
+        /* The processor's own prefetching stops at the end of a page. */
+        __builtin_prefetch((const void *)((uintptr_t)from + done + AHEAD));
+        __m128i line[PARTS];
+        for (size_t part = 0; part < PARTS; part++)
+            line[part] = _mm_loadu_si128((const __m128i *)(from + done) + part);
+        for (size_t part = 0; part < PARTS; part++)
+            _mm_stream_si128((__m128i *)(to + done) + part, line[part]);
+    }
     _mm_sfence(); /* no other fence orders these stores before a later commit */
     memcpy(to + done, from + done, size - done);
 }

@@ -8,7 +8,7 @@ import shm_ring
 from shm_ring import _core
 
 
-@pytest.mark.parametrize("size", [0, 1, 63, 16383, 16384, 16384 + 64, 100_001])
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 127, 128, 4096, 100_001])
 def test_it_copies_every_byte_and_no_other(size):
     source = np.random.default_rng(0).integers(1, 256, size + 3, np.uint8)[3:]
     for offset in range(0, 65, 7):
