@@ -169,7 +169,7 @@ class Job:
     def kill(self, process):
         process.kill()
         process.join()
-        assert process.exitcode == -signal.SIGKILL, "a process failed before it was killed"
+        assert process.exitcode == -signal.SIGKILL, f"{process} failed before it was killed"
         process.close()
 
     def disturb(self):
@@ -190,7 +190,8 @@ class Job:
             self.stopped[i] = time.monotonic() + self.draw.random()
             self.events["stops"] += 1
         self.resume(time.monotonic())
-        assert all(p.is_alive() for p in (self.sender, *self.actors)), "a process failed"
+        for process in self.sender, *self.actors:
+            assert process.is_alive(), f"{process} failed"
 
     def resume(self, now):
         for i in [i for i, until in self.stopped.items() if until <= now]:
@@ -220,7 +221,7 @@ class Job:
         self.resume(float("inf"))
         for process in self.sender, *self.actors:
             process.join(PATIENCE)
-            assert process.exitcode == 0, "a process failed or hung at the end"
+            assert process.exitcode == 0, f"{process} failed or hung at the end"
         # A killed actor may leave one request that it never checked, and a killed batcher one each.
         stats, kills = self.server.stats(), self.events["kills"]
         unchecked = stats["requests"] - self.own_replies - self.tallies[:, RIGHT].sum()
