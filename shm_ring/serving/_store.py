@@ -35,7 +35,7 @@ _MEMFD, _SEGMENT = 0, 1
 _PLACE = np.dtype([(name, "u8") for name in ("file", "offset", "size", "version", "is_trial")])
 # A batcher's newest post and how that went; and, for its successor, how far it has come.
 _OUTCOME = np.dtype(
-    [(name, "u8") for name in ("post", "attempts", "misfit", "handled", "version")]
+    [(name, "u8") for name in ("post", "attempts", "misfit", "loaded", "handled", "version")]
     + [("error", f"S{_core.ERROR_BYTES}")]
 )
 

@@ -133,3 +133,39 @@ def test_a_torch_model_with_tied_weights():
         server.update({"0.weight": learner[0].weight}, strict=False)
         kill(server)
         assert_close(server.client()(ROW + 1), local(learner, ROW + 1))
+
+
+class Moody(Fragile):
+    """In the process that `folder` names, the loads after the first go wrong."""
+
+    def __init__(self, folder, how):
+        super().__init__()
+        self.folder, self.how = folder, how
+
+    def load_state_dict(self, weights):
+        self.weights = weights
+        if weights["a"] == 1 and not (self.folder / str(os.getpid())).exists():
+            if (self.folder / "tried").exists():
+                assert self.how == "dies", "not again"
+                os._exit(3)
+            (self.folder / "tried").touch()
+
+
+@pytest.mark.parametrize(("how", "words"), [("dies", "died twice"), ("raises", "not again")])
+def test_an_update_that_fails_in_one_batcher_after_its_trial_is_in_none(tmp_path, how, words):
+    with serve(Moody(tmp_path, how), device=["cpu"] * 2, restart=how == "dies") as server:
+        clients = server.client(), server.client()
+        (tmp_path / str(server.pids[1])).touch()
+        with pytest.raises(shm_ring.RemoteError, match=words):
+            server.update({"a": np.array(1)}, strict=False, timeout=PATIENCE)
+        assert [(client(10), client.version) for client in clients] == [(10, 0)] * 2
+        assert server.update({"a": np.array(2)}, strict=False, timeout=PATIENCE) == 1
+        assert [(client(10), client.version) for client in clients] == [(12, 1)] * 2
+
+
+def test_the_good_batches_of_the_others_count_for_a_batcher_that_nobody_asks():
+    with serve(Fragile(), device=["cpu"] * 2) as server, server.client() as client:
+        for restarts in range(1, 7):
+            kill(server, 1)
+            wait_until(lambda n=restarts: server.stats()["restarts"] == n)
+            assert client(restarts, timeout=PATIENCE) == restarts

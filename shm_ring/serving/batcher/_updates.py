@@ -1,11 +1,17 @@
-"""The batcher's side of an update: it is loaded whole, or leaves the model as it was."""
+"""The batcher's side of an update: it is loaded whole and by every batcher, or by none.
+
+Loading can fail only where the model's own code takes part in it. Each batcher then says that it
+has loaded the update, and waits until all have, or until one has refused it. Once a batcher has
+said so, the others may go on with the new weights, so neither it nor a successor may refuse them.
+"""
 
 import math
 import pickle
+import time
 from collections.abc import Callable
 from typing import Any
 
-from ..._errors import SpecError
+from ..._errors import Closed, SpecError
 from ..._transport.batcher import Batcher, describe
 from ..._transport.segment import Segment
 from .._config import Weight
@@ -15,6 +21,7 @@ from ..backends._open import library
 from ..backends._protocol import Backend
 
 _ATTEMPTS = 2  # a batcher may die of something else while it loads, but hardly twice
+_POLL = 200e-6
 
 
 def list_weights(backend: Backend, model: Any) -> tuple[list[Weight], bool]:
@@ -68,12 +75,15 @@ class Updater:
         outcome["attempts"] = outcome["attempts"] + 1 if outcome["post"] == posted else 1
         outcome["post"], outcome["error"] = posted, b""
         version = int(self._store.places["version"].max())
+        may_refuse = self._may_refuse(posted, version)
         try:
-            if outcome["attempts"] > _ATTEMPTS and outcome["version"] != version:
+            if may_refuse and outcome["attempts"] > _ATTEMPTS:
                 raise RuntimeError("the batcher died twice while it loaded this update")
-            if self._try(version, recapture):
+            if self._try(posted, version, recapture):
                 outcome["version"] = version
         except Exception as error:
+            if not may_refuse:
+                raise  # to end is better than to answer from other weights than the others do
             self._backend.synchronize()
             outcome["misfit"] = isinstance(error, SpecError)
             outcome["error"] = str(error).encode() if outcome["misfit"] else describe(error)
@@ -81,8 +91,19 @@ class Updater:
         outcome["handled"] = posted
         self.announce(batcher)
 
-    def _try(self, version: int, recapture: Callable[[], Any] | None) -> bool:
-        """Say whether the update stays. A trial is for where another batcher may fail."""
+    def _may_refuse(self, posted: int, version: int) -> bool:
+        """Say whether it is certain that no reply has come from this version, or will."""
+        if self._outcome["version"] == version:
+            return False
+        if len(self._store.outcomes) == 1:
+            return True
+        return self._store.manifest.has_loader and self._outcome["loaded"] != posted
+
+    def _try(self, posted: int, version: int, recapture: Callable[[], Any] | None) -> bool:
+        """Say whether the update stays.
+
+        A trial never does. It finds most failures while the other batchers go on serving.
+        """
         update, is_trial = self._store.read(version), self._store.places[version % 2]["is_trial"]
         if not self._store.manifest.has_loader:
             self._load(update)
@@ -92,12 +113,27 @@ class Updater:
             self._load(update)
             if recapture and not is_trial:
                 recapture()  # a loader may rebind a tensor, or change a number that a graph froze
+            stays = not is_trial and self._all_have_loaded(posted)
         except BaseException:
             before.restore()
             raise
-        if is_trial:
+        if not stays:
             before.restore()
-        return not is_trial
+            if recapture and not is_trial:
+                recapture()
+        return stays
+
+    def _all_have_loaded(self, posted: int) -> bool:
+        """Say that this batcher has loaded the update, and wait for the word of the others."""
+        self._outcome["loaded"] = posted
+        outcomes = self._store.outcomes
+        while not (outcomes["loaded"] == posted).all():
+            if ((outcomes["handled"] == posted) & (outcomes["error"] != b"")).any():
+                return False
+            if self._core.status().finished:
+                raise Closed("the server was closed during an update")
+            time.sleep(_POLL)
+        return True
 
     def _load(self, update: Update) -> None:
         state, store = {}, self._store

@@ -1,6 +1,7 @@
 """All the batchers of one server: starting them, watching and replacing them, and stopping them."""
 
 import contextlib
+import enum
 import logging
 import os
 import sys
@@ -18,6 +19,43 @@ from ._workers import Launch, ProcessWorker, ThreadWorker, Worker
 
 _MOST_DEATHS = 5
 _logger = logging.getLogger("shm_ring")
+
+
+class _Start(enum.Enum):
+    """How it went when a dead batcher was to be replaced."""
+
+    FAILED = enum.auto()
+    SEATED = enum.auto()
+    BLAMED_A_REQUEST = enum.auto()  # seated, and a request that killed twice has been refused
+
+
+class _Deaths:
+    """Counts the deaths of one batcher that had no good batch between them."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._batches: list[int] = []  # each batcher's good ones, at the last death
+        self.count = 0
+        self._last_start = _Start.FAILED
+
+    def forget_if_server_worked(self, segment: Segment) -> None:
+        """A batcher that nobody asks has no batches, so the others' speak for it."""
+        readers, core = segment.info.readers, segment.core
+        before = self._batches or [0] * readers
+        self._batches = now = [good_batches(segment, index) for index in range(readers)]
+        lanes = map(core.lane, range(self._index, core.status().lanes_used, readers))
+        is_idle = all(lane.written == lane.read for lane in lanes)
+        if now[self._index] != before[self._index] or (is_idle and now != before):
+            self.count, self._last_start = 0, _Start.FAILED
+
+    def note(self, start: _Start) -> None:
+        """Correct the count by what came of the last death."""
+        if start is _Start.FAILED:
+            self.count += 1
+        elif start is _Start.BLAMED_A_REQUEST:
+            # If the death before this one was counted, that request caused it too.
+            self.count -= 2 if self._last_start is _Start.SEATED else 1
+        self._last_start = start
 
 
 class WorkerGroup:
@@ -122,8 +160,7 @@ class WorkerGroup:
 
     def _watch(self, index: int) -> None:
         """Pass a batcher's log on, and when it dies, replace it or say how it ended."""
-        deaths = batches = 0
-        was_counted = False  # the death before this one
+        deaths = _Deaths(index)
         while True:
             worker = self._workers[index]
             worker.listen()
@@ -135,24 +172,30 @@ class WorkerGroup:
             if not self._configs[index].restart:
                 return self._give_up(fate)
             _logger.warning("the batcher of %r %s, and is started again", segment.name, fate)
-            if batches != (batches := good_batches(segment, index)):
-                deaths, was_counted = 0, False
-            deaths += 1
-            while (explained := self._replace(index)) not in (True, False):
-                fate, deaths, was_counted = f"could not start again: {explained}", deaths + 1, False
-                if deaths >= _MOST_DEATHS or not self._goes_on():
+            deaths.forget_if_server_worked(segment)
+            deaths.count += 1
+            while True:
+                try:
+                    start = self._replace(index)
+                except (Error, OSError, ValueError) as error:
+                    start = _Start.FAILED
+                    fate = "could not start again: " + str(error).partition("\n")[0]
+                    if self._goes_on():
+                        _logger.warning("the batcher of %r did not start: %s", segment.name, error)
+                deaths.note(start)
+                is_over = deaths.count >= _MOST_DEATHS or not self._goes_on()
+                if is_over or start is not _Start.FAILED:
                     break
-            if explained is True:  # and so is the death of which that request was a suspect
-                deaths -= 1 + was_counted
-            was_counted = explained is False
-            if deaths >= _MOST_DEATHS or not self._goes_on():
-                self._give_up(f"died {deaths} times with no good batch between; last it {fate}")
+            if is_over:
+                self._give_up(
+                    f"died {deaths.count} times with no good batch between; last it {fate}"
+                )
                 self._workers[index].stop(grace=0)
                 return self._workers[index].hang_up()
             self._workers[index].send(None)
 
-    def _replace(self, index: int) -> bool | str:
-        """Seat a successor, and say whether it can explain the death, or else why it failed."""
+    def _replace(self, index: int) -> _Start:
+        """Seat a successor."""
         worker = None
         try:
             self._workers[index] = worker = ProcessWorker(self._launch, self._configs[index])
@@ -162,14 +205,12 @@ class WorkerGroup:
             if worker.receive() != self._signature:
                 raise RemoteError("its reply or weights differ in layout from its predecessor's")
             worker.send(self._address._replace(equalise=False, is_successor=True))
-            return bool(worker.receive().explained)
-        except (Error, OSError, ValueError) as error:
+            return _Start.BLAMED_A_REQUEST if worker.receive().explained else _Start.SEATED
+        except BaseException:
             if worker:
                 worker.stop(grace=0)
                 worker.hang_up()
-            if self._goes_on():
-                _logger.warning("the batcher of %r did not start: %s", self._address.name, error)
-            return str(error).partition("\n")[0]
+            raise
 
 
 def _save(library: Library, source: Any, file: IO[bytes]) -> None:
