@@ -77,8 +77,13 @@ def max_batch(value: Any, rows: int) -> int | None:
 def method_name(name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a method's name must be a string, got {brief(name)}")
-    if not name.isidentifier() or name.startswith("__") or len(name) > _core.MAX_FIELD_NAME:
+    is_path = all(
+        part.isdecimal() or (part.isidentifier() and not part.startswith("__"))
+        for part in name.split(".")
+    )
+    if not is_path or len(name) > _core.MAX_FIELD_NAME:
         raise ValueError(
-            f"a method's name must be an identifier with no leading '__', got {brief(name)}"
+            "a method's name must be an identifier with no leading '__', or a dotted name such as "
+            f"'layers.0.forward', got {brief(name)}"
         )
     return name

@@ -126,6 +126,10 @@ static int encode(struct visit *visit, Codec *codec, PyObject *value, struct col
                   struct sr_request_head *head, uint64_t *size)
 {
     uint32_t most = visit->core->geometry->plan.rows;
+    if (codec_takes_nothing(codec)) {
+        head->rows = 1;
+        return 0;
+    }
     if (codec_encode(codec, value, most, columns) || client_check(visit))
         return -1;
     if (most && columns->rows > most) {
@@ -192,6 +196,13 @@ int call_send(struct visit *visit, struct sr_call *call, struct sr_request_head 
     return failed || client_check(visit) ? -1 : 0;
 }
 
+/* With rows=, a reply has its request's rows. A call with no arguments has none to give it. */
+static bool has_leading_axis(const struct visit *visit, const struct sr_request_head *head)
+{
+    Codec *request = endpoint_codec(&visit->client->endpoint, sr_request_side(head->method));
+    return visit->core->geometry->plan.rows && !codec_takes_nothing(request);
+}
+
 PyObject *call_collect(struct visit *visit, struct sr_call *call, int64_t *version)
 {
     struct sr_client *c = visit->core;
@@ -207,10 +218,10 @@ PyObject *call_collect(struct visit *visit, struct sr_call *call, int64_t *versi
         return Py_NewRef(Py_None);
     Codec *codec = (Codec *)Py_NewRef(
         (PyObject *)endpoint_codec(&visit->client->endpoint, sr_reply_side(&call->head)));
+    struct sr_extent extent = {call->head.rows, call->head.length};
+    bool batched = has_leading_axis(visit, &call->head);
     call->readers++;
-    PyObject *reply =
-        codec_decode_payload(codec, payload, (struct sr_extent){call->head.rows, call->head.length},
-                             c->geometry->plan.rows);
+    PyObject *reply = codec_decode_payload(codec, payload, extent, batched);
     call->readers--;
     Py_DECREF((PyObject *)codec);
     return reply;

@@ -109,7 +109,8 @@ static int read_plan(Codec *self, PyObject *plan)
             return -1;
         open += node->children - 1;
     }
-    if (open || self->node_count != count || fields != self->record->count)
+    if (open || self->node_count != count ||
+        (fields != self->record->count && !codec_takes_nothing(self)))
         return mismatch();
     for (Py_ssize_t i = 0; i < count; i++)
         name_children(&self->nodes[i]);

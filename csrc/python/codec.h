@@ -49,6 +49,12 @@ typedef struct {
                               keys; or -1 */
 } Codec;
 
+/* Whether it is that of `Args()`, whose one field has no bytes and is not in the tree. */
+static inline bool codec_takes_nothing(const Codec *codec)
+{
+    return codec->positional == 0 && !codec->nodes->children;
+}
+
 /* Each field's memory, for the length of one call. */
 struct columns {
     uint32_t count;

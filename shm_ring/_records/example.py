@@ -13,7 +13,7 @@ from . import tree as _tree
 from .call import Args as Args
 from .call import Ragged as Ragged
 from .convert import NUMERIC, as_array, convert, is_tensor
-from .spec import Field, Spec
+from .spec import NO_ARGUMENTS, Field, Spec
 
 
 class Example(NamedTuple):
@@ -29,6 +29,8 @@ def read_example(
     With `allow_none`, a None in a dict or tuple stands for itself, and takes no field. With `call`,
     it may be an Args, and have Ragged fields.
     """
+    if call and isinstance(example, Args) and not example.args and not example.kwargs:
+        return Example(NO_ARGUMENTS, [np.empty(0, np.uint8)])
     reader = _Reader(allow_none, call)
     try:
         tree = reader.read_root(example)

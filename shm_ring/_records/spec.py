@@ -12,7 +12,7 @@ from .convert import as_array, convert, is_tensor, refuse_masked
 from .field import Field
 from .ragged import as_items, as_text, as_texts
 
-__all__ = ["Field", "Slot", "Spec"]
+__all__ = ["NO_ARGUMENTS", "Field", "Slot", "Spec"]
 
 
 class Spec(NamedTuple):
@@ -36,6 +36,11 @@ class Spec(NamedTuple):
     @property
     def takes_args(self) -> bool:
         return self.positional is not None
+
+    @property
+    def takes_nothing(self) -> bool:
+        """Whether its example is `Args()`."""
+        return self.tree == NO_ARGUMENTS.tree
 
     @property
     def keywords(self) -> tuple[str, ...]:
@@ -120,6 +125,11 @@ class Spec(NamedTuple):
         if self.tree is None or not isinstance(value, list):
             return False
         return self.tree.keys is not None or not value or isinstance(value[0], tuple | list)
+
+
+# The spec of `Args()`. A record without fields would mean that there is no such call, so it has one
+# of no bytes, which is not in its tree.
+NO_ARGUMENTS = Spec(_tree.Branch((), keys=(), positional=0), (Field("", np.dtype(np.uint8), (0,)),))
 
 
 def _fit_texts(field: Field, leaf: Any, sizes: dict[str, int]) -> list[str | bytes]:

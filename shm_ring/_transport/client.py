@@ -10,6 +10,7 @@ from .._records.convert import as_array
 from .awaitable import AsyncCaller
 from .awaitable import Pending as Pending
 from .handle import Endpoint
+from .methods import Methods
 
 
 class Client(AsyncCaller, Endpoint, _core.Client):
@@ -29,7 +30,7 @@ class Client(AsyncCaller, Endpoint, _core.Client):
         return self._submit(Pending, 0, args, kwargs)
 
     @property
-    def methods(self) -> "Methods":
+    def methods(self) -> Methods:
         """The server's `methods=`, as attributes. It can stand in for the model."""
         return Methods(self, self._attached().methods)
 
@@ -58,54 +59,3 @@ class Client(AsyncCaller, Endpoint, _core.Client):
     def get_state(self, *, timeout: float | None = None) -> Any:
         """Return the recurrent state that the next request will see, of all `rows=` rows."""
         return self._control(_core.GET_STATE, None, timeout)
-
-
-class Method(AsyncCaller):
-    """One of a server's `methods=`. It is called as a client is."""
-
-    _client: Client
-
-    def __init__(self, client: Client, number: int, name: str) -> None:
-        self._client, self._number, self._name = client, number, name
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._client._call(self._number, args, kwargs)
-
-    def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
-        """As `Client.submit`."""
-        return self._client._submit(Pending, self._number, args, kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Method, (self._client, self._number, self._name)
-
-    def __repr__(self) -> str:
-        return f"<method {self._name!r} of {self._client!r}>"
-
-
-class Methods:
-    """`client.methods`: an attribute for each method, and a call for the plain one."""
-
-    def __init__(self, client: Client, names: tuple[str, ...]) -> None:
-        self.__client, self.__names = client, names
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__client._call(0, args, kwargs)
-
-    def __getattr__(self, name: str) -> Method:
-        if name not in self.__names:
-            raise AttributeError(
-                f"the server has no method {name!r}: its methods= are {list(self.__names)}",
-                name=name,
-                obj=self,
-            )
-        method = vars(self)[name] = Method(self.__client, 1 + self.__names.index(name), name)
-        return method
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self.__names})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Methods, (self.__client, self.__names)
-
-    def __repr__(self) -> str:
-        return f"<methods {list(self.__names)} of {self.__client!r}>"

@@ -17,7 +17,7 @@ from .. import _checks, _core
 from .._errors import SegmentError
 from .._records import tree as _tree
 from .._records.field import RAGGED_KINDS, Field
-from .._records.spec import Slot, Spec
+from .._records.spec import NO_ARGUMENTS, Slot, Spec
 from . import exit as _exit
 
 DIRECTORY = "/dev/shm"
@@ -52,7 +52,8 @@ class Segment:
         if not fields:
             return None
         spec = Spec(_tree.from_json(data), fields)
-        if sum(node is None for node in _tree.walk(spec.tree)) != len(fields):
+        leaves = sum(node is None for node in _tree.walk(spec.tree))
+        if leaves != len(fields) and spec != NO_ARGUMENTS:
             raise ValueError("the tree and the fields differ")
         spec.plan()  # its named tuples can be made
         return spec

@@ -61,7 +61,7 @@ def test_without_args_the_request_may_be_a_keyword():
     ("request_", "reply", "text"),
     [
         (Args(timeout=0), 0, "'timeout'"),
-        (Args(), 0, "no fields"),
+        (0, Args(), "for requests only"),
         ({"a": Args(0)}, 0, "'a': Args can only be a whole request"),
         (0, Args(0), "requests only"),
         (TOKENS, Ragged(str, max=6), "requests only"),

@@ -125,8 +125,9 @@ class NumpyBackend:
             return source(self.device)
 
     def method(self, model: Any, name: str) -> Callable[..., Any]:
-        holder = model if hasattr(model, name) else getattr(model, "__self__", model)
-        method: Callable[..., Any] | None = getattr(holder, name, None)
+        path = name.split(".")
+        holder = model if hasattr(model, path[0]) else getattr(model, "__self__", model)
+        method: Callable[..., Any] | None = functools.reduce(_member, path, holder)
         if not callable(method):
             raise TypeError(
                 f"methods: the model, a {type(holder).__name__}, has no method {name!r}"
@@ -200,3 +201,12 @@ class NumpyBackend:
 
     def synchronize(self) -> None:
         """All work is done by the time that a call returns."""
+
+
+def _member(holder: Any, name: str) -> Any:
+    """Follow one part of a method's dotted name. Return None if it leads nowhere."""
+    if isinstance(holder, list | tuple) and name.isdecimal():
+        return holder[int(name)] if int(name) < len(holder) else None
+    if isinstance(holder, dict) and name in holder:
+        return holder[name]
+    return getattr(holder, name, None)

@@ -142,7 +142,8 @@ class TorchBackend(NumpyBackend):
         while isinstance(model, _torch_models.Unwrapped):
             model = model.module
         module = module_of(model)
-        return super().method(model if module is None or hasattr(model, name) else module, name)
+        is_its_own = module is None or hasattr(model, name.partition(".")[0])
+        return super().method(model if is_its_own else module, name)
 
     def _generators(self) -> list[torch.Generator]:
         return [torch.default_generator]

@@ -10,6 +10,7 @@ from ..._records.spec import Spec
 from .._config import Method
 from ..backends._host import shape_of
 from ..backends._protocol import Backend
+from ._no_arguments import call_for_each_row
 from ._outputs import OutputChecker, has_dataclass, spec_of, with_lengths, without_dataclasses
 from ._state import ClientState
 
@@ -64,6 +65,8 @@ class Forward:
 
     def _call_model(self, columns: Sequence[Any]) -> tuple[Any, Any]:
         request, memory, wrap = self._request, self.memory, self._wrap
+        if request.takes_nothing:
+            return call_for_each_row(self._function, len(columns[0])), None
         count = len(request.fields)
         inputs = request.unflatten([c if type(c) is list else wrap(c) for c in columns[:count]])
         args, kwargs = (inputs.args, {**inputs.kwargs}) if request.takes_args else ((inputs,), {})

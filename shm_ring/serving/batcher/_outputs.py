@@ -1,7 +1,7 @@
 """What a model returns: learning its layout, and checking each batch against that."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,19 @@ def _like(value: Any, children: dict[Any, Any]) -> Any:
     if not isinstance(value, tuple | list):
         return children
     return getattr(value, "_make", tuple)(children.values())
+
+
+def map_outputs(function: Callable[..., Any], *values: Any) -> Any:
+    """Call the function on the arrays that have the same place in each of the values."""
+    first, *others = map(_children, values)
+    if first is None:
+        return None if values[0] is None else function(*values)
+    if any(other is None or other.keys() != first.keys() for other in others):
+        raise SpecError("how the model's output nests differs from one call to the next")
+    children = [first, *(other or {} for other in others)]
+    return _like(
+        values[0], {key: map_outputs(function, *(each[key] for each in children)) for key in first}
+    )
 
 
 def without_dataclasses(value: Any) -> Any:

@@ -174,6 +174,8 @@ def _check_combination(config: WorkerConfig) -> None:
     for argument, given in ("state", config.state), ("params", config.params):
         if given and first.number:
             raise TypeError(f"{argument}= belongs to the plain call, so it needs example=")
+        if given and first.request.spec.takes_nothing:
+            raise TypeError(f"{argument}= needs an example with at least one argument")
         if given and argument in first.request.spec.keywords:
             raise SpecError(f"example: the keyword {argument!r} is taken by {argument}=")
 
