@@ -4,6 +4,7 @@ import contextlib
 import re
 import threading
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from serving.models import ROW, Stamped, assert_close, count, local, mlp, thread
 
 import shm_ring
 from shm_ring.serving.backends import _cuda, _cuda_graphs, _cuda_stage
+from shm_ring.serving.batcher import _pipeline
 
 from support import PATIENCE, wait_until
 
@@ -82,6 +84,22 @@ def test_it_spins_for_a_batch_that_is_due_and_otherwise_sleeps(machine, cuda_gra
         asked.clear()
         time.sleep(0.1)
         assert not asked
+
+
+def test_where_sleeps_are_slow_it_takes_none_that_would_outlast_the_batch(machine, monkeypatch):
+    slow = types.SimpleNamespace(monotonic=time.monotonic, sleep=lambda t: time.sleep(t + 0.02))
+    monkeypatch.setattr(_pipeline, "time", slow)
+    pauses, patience = [], _pipeline.Pipeline._patience
+
+    def recorded(pipeline):
+        pauses.append(patience(pipeline))
+        return pauses[-1]
+
+    monkeypatch.setattr(_pipeline.Pipeline, "_patience", recorded)
+    machine.delay = 0.003
+    with on_gpu(torch.neg) as server, server.client() as policy:
+        assert [policy(number) for number in range(20)] == [-number for number in range(20)]
+    assert pauses and not [pause for pause in pauses if 0 < pause < 0.01]
 
 
 @both_ways

@@ -1,5 +1,6 @@
 """The batcher's loop, for every back end. It does no Python work per request."""
 
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,9 +13,15 @@ from ..._transport.batcher import Batcher, describe
 from ..backends._protocol import Backend, Stage
 from ._forward import Forward
 
-# A batch on the device is watched without a pause from this long before it is due until this long
-# after. Even the shortest sleep is about this long.
-_SPIN = 150e-6
+
+def _time_a_short_sleep() -> float:
+    """Return the seconds that a sleep of 0.1 ms takes. Under gVisor it takes ten times as long."""
+    durations = []
+    for _ in range(7):
+        began = time.monotonic()
+        time.sleep(100e-6)
+        durations.append(time.monotonic() - began)
+    return statistics.median(durations)
 
 
 class Station:
@@ -56,6 +63,8 @@ class Pipeline:
         self._in_place = None if varies or self._memory else stages[0].in_place(calls[0])
         self._busy: deque[Station] = deque()
         self._durations: dict[Any, float] = {}  # on the device, by call and rough size
+        # With one stage, the model has finished when it returns, and there is nothing to wait for.
+        self._short_sleep = _time_a_short_sleep() if len(stages) > 1 else 0.0
 
     def run(self) -> None:
         """Serve until the channel ends, which raises `Closed` or `PeerDied`."""
@@ -81,14 +90,18 @@ class Pipeline:
     def _patience(self) -> float:
         """Return how long the oldest batch may be left alone.
 
-        One that is overdue is asked about less and less often, and is at most a sixteenth late.
+        Any sleep may last longer than was asked for, by as much as a short sleep takes. So a batch
+        that is nearly due is watched without a pause. One that is long overdue is asked about less
+        and less often.
         """
         station = self._busy[0]
         age = time.monotonic() - station.started_at
         early = self._durations.get(self._kind(station), 0.0) - age
-        if early > _SPIN:
+        if early > 2 * self._short_sleep:
             return early / 2
-        return 0.0 if early > -_SPIN or age < 8 * _SPIN else age / 16
+        if early > -self._short_sleep or age < 8 * self._short_sleep:
+            return 0.0
+        return age / 16
 
     @staticmethod
     def _kind(station: Station) -> Any:
@@ -134,7 +147,7 @@ class Pipeline:
         self._answer(station, station.stage.replies())
         # Falling at once and rising slowly errs on the side of looking early.
         took, usual = now - station.started_at, self._durations.get(self._kind(station), 0.0)
-        self._durations[self._kind(station)] = min(took, 1.25 * usual + _SPIN)
+        self._durations[self._kind(station)] = min(took, 1.25 * usual + self._short_sleep)
         return True
 
     def _answer(self, station: Station, replies: list[Array]) -> None:
