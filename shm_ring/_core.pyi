@@ -85,6 +85,7 @@ class Counters(NamedTuple):
     totals: list[int]
     sizes: list[int]
     latencies: list[int]
+    batching: list[int]  # of each method, as in enum sr_batching
 
 class Status(NamedTuple):
     finished: bool
@@ -323,6 +324,9 @@ class Batcher(Endpoint):
     def _answer_control(self, state: Any, /) -> None: ...
     def _split(self, stage: int, /) -> bool:
         """Give a batch of several requests back, as two halves that are gathered next."""
+
+    def _set_batching(self, method: int, batching: int, /) -> None:
+        """From now on, this method's requests share a batch only as the rule allows."""
 
     def _adopt(self, posted: int, version: int = ..., /) -> None:
         """Note that this post is dealt with, and that replies now come from `version`."""

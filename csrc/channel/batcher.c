@@ -39,8 +39,17 @@ void sr_batcher_adopt(struct sr_batcher *b, uint64_t posted, uint64_t version)
     atomic_store(&b->block->handled, posted);
 }
 
+void sr_batcher_set_batching(struct sr_batcher *b, uint32_t method, enum sr_batching batching)
+{
+    b->groupers[method].batching = batching;
+    atomic_store(&b->block->batching[method], batching);
+}
+
 static int64_t max_wait(const struct sr_batcher *b)
 {
+    const struct sr_request *oldest = b->calls.first;
+    if (oldest && b->groupers[oldest->head.method].batching == SR_BATCH_ALONE)
+        return 0; /* it has no company to wait for */
     return b->settings.max_wait >= 0 ? b->settings.max_wait : sr_tuner_max_wait(&b->tuner);
 }
 

@@ -96,6 +96,9 @@ struct sr_control sr_batcher_control(const struct sr_batcher *b);
 /* Answers it, with these columns if it asks for its state. */
 void sr_batcher_answer_control(struct sr_batcher *b, char *const *state);
 
+/* From now on, the method's requests share a batch only as this rule allows. */
+void sr_batcher_set_batching(struct sr_batcher *b, uint32_t method, enum sr_batching batching);
+
 /* This post has been dealt with, and replies now come from this version of the weights. */
 void sr_batcher_adopt(struct sr_batcher *b, uint64_t posted, uint64_t version);
 

@@ -95,10 +95,16 @@ static struct range best_range(const struct sr_request *oldest, double per_batch
 void sr_grouper_choose(const struct sr_grouper *grouper, struct sr_requests *queue,
                        uint64_t max_batch, bool round_lengths, struct sr_requests *members)
 {
+    if (grouper->batching == SR_BATCH_ALONE) {
+        sr_requests_push(members, sr_requests_pop(queue));
+        return;
+    }
     uint8_t method = queue->first->head.method;
     double per_batch = grouper->batches && queue->count > 1 ? overhead(grouper) : -1;
     struct range range = {0, UINT32_MAX};
-    if (per_batch >= 0)
+    if (grouper->batching == SR_BATCH_EQUAL_LENGTHS)
+        range = (struct range){queue->first->head.length, queue->first->head.length};
+    else if (per_batch >= 0)
         range = best_range(queue->first, per_batch, max_batch, round_lengths);
     for (struct sr_request *previous = NULL, *request;
          (request = previous ? previous->next : queue->first);) {

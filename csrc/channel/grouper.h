@@ -11,6 +11,7 @@
 
 /* One method's. All zeros is a grouper that knows nothing, and puts all lengths together. */
 struct sr_grouper {
+    enum sr_batching batching; /* anything but SR_BATCH_ANY overrides the fit, and never pads */
     uint32_t batches;
     double weight, items, time, items_items, items_time; /* weighted sums, which decay */
 };

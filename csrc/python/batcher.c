@@ -266,6 +266,17 @@ static PyObject *adopt(Batcher *self, PyObject *args)
     return leave(self, Py_NewRef(Py_None));
 }
 
+static PyObject *set_batching(Batcher *self, PyObject *args)
+{
+    unsigned method, batching;
+    if (!PyArg_ParseTuple(args, "II", &method, &batching) || enter(self))
+        return NULL;
+    if (method > core_of(self)->geometry->plan.methods || batching >= SR_BATCHINGS)
+        return misuse(self, "there is no such method, or no such rule for its batches");
+    sr_batcher_set_batching(core_of(self), method, batching);
+    return leave(self, Py_NewRef(Py_None));
+}
+
 static PyObject *seat(Endpoint *self, PyObject *Py_UNUSED(ignored))
 {
     return endpoint_seat(self, &ROLE);
@@ -293,6 +304,7 @@ static PyMethodDef methods[] = {
     {"_next_control", METHOD(next_control), METH_NOARGS, NULL},
     {"_answer_control", METHOD(answer_control), METH_O, NULL},
     {"_adopt", METHOD(adopt), METH_VARARGS, NULL},
+    {"_set_batching", METHOD(set_batching), METH_VARARGS, NULL},
     {"_seat", METHOD(seat), METH_NOARGS, NULL},
     {0},
 };

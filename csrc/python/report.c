@@ -16,7 +16,7 @@ static const struct {
     [RECORD] = {"shm_ring._core.Record", {"fields", "size"}},
     [SEAT] = {"shm_ring._core.Seat", {"state", "taken", "lost", "pid"}},
     [LANE] = {"shm_ring._core.Lane", {"seat", "written", "read"}},
-    [COUNTERS] = {"shm_ring._core.Counters", {"totals", "sizes", "latencies"}},
+    [COUNTERS] = {"shm_ring._core.Counters", {"totals", "sizes", "latencies", "batching"}},
     [STATUS] = {"shm_ring._core.Status",
                 {"finished", "lanes_used", "posted", "version", "handled", "abort_text"}},
 };
@@ -134,8 +134,10 @@ PyObject *segment_counters(Segment *self, PyObject *arg)
     struct sr_reader_block *block = sr_segment_reader(self->core, index);
     PyObject *totals = build_counters(block->counters, SR_COUNTERS);
     PyObject *sizes = totals ? build_counters(block->sizes, SR_SIZE_COUNTERS) : NULL;
-    return report(COUNTERS, "NNN", totals, sizes,
-                  sizes ? build_counters(block->latencies, SR_LATENCY_COUNTERS) : NULL);
+    PyObject *latencies = sizes ? build_counters(block->latencies, SR_LATENCY_COUNTERS) : NULL;
+    Py_ssize_t methods = 1 + self->core->geometry.plan.methods;
+    return report(COUNTERS, "NNNN", totals, sizes, latencies,
+                  latencies ? build_counters(block->batching, methods) : NULL);
 }
 
 PyObject *segment_status(Segment *self, PyObject *Py_UNUSED(ignored))

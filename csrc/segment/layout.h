@@ -12,7 +12,7 @@
 #include <stdint.h>
 
 #define SR_MAGIC UINT64_C(0x676e69725f6d6873) /* "shm_ring" */
-#define SR_LAYOUT_VERSION 2
+#define SR_LAYOUT_VERSION 3
 #define SR_LINE _Alignas(128)
 
 #define SR_MAX_LANE_BYTES (UINT64_C(1) << 36)
@@ -128,6 +128,9 @@ enum sr_counter {
     SR_COUNTERS
 };
 
+/* Which requests of one method may share a batch, from the loosest rule to the strictest. */
+enum sr_batching { SR_BATCH_ANY, SR_BATCH_EQUAL_LENGTHS, SR_BATCH_ALONE, SR_BATCHINGS };
+
 struct sr_reader_block {
     SR_LINE struct sr_seat seat;
     _Atomic uint32_t bell;
@@ -138,6 +141,7 @@ struct sr_reader_block {
     _Atomic uint64_t counters[SR_COUNTERS];
     _Atomic uint64_t sizes[SR_SIZE_COUNTERS];
     _Atomic uint64_t latencies[SR_LATENCY_COUNTERS];
+    _Atomic uint64_t batching[1 + SR_MAX_METHODS]; /* each method's sr_batching, for reports */
 };
 
 /* A ring uses the cursors, and a channel the bits beside them, one for each slot; see slot.h. */

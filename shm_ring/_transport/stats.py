@@ -1,7 +1,9 @@
 """A channel's counters, read from its segment without a seat."""
 
 import bisect
+import enum
 import itertools
+from collections.abc import Iterable
 from typing import TypedDict
 
 from .. import _core
@@ -9,6 +11,18 @@ from .segment import Segment
 
 # The states of a seat, by their number in csrc/sync/seat.h.
 SEAT_STATES = ("never", "attached", "closed", "failed")
+
+
+class Batching(enum.IntEnum):
+    """Which requests of one method may share a batch, as in csrc/segment/layout.h."""
+
+    ANY = 0
+    EQUAL_LENGTHS = 1
+    ALONE = 2
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ")
 
 
 class Stats(TypedDict):
@@ -29,14 +43,16 @@ class Stats(TypedDict):
     restarts: int
     latency_p50: float  # from a request to its reply, to within 6%
     latency_p99: float
+    batching: dict[str, str]  # each method: "any", "equal lengths" or "alone"
 
 
 def read_stats(segment: Segment) -> Stats:
     core = segment.core
     counters = [core.counters(index) for index in range(segment.info.readers)]
-    totals, sizes, latencies = (
-        [sum(column) for column in zip(*part, strict=True)] for part in zip(*counters, strict=True)
-    )
+    totals = _add_up(each.totals for each in counters)
+    sizes = _add_up(each.sizes for each in counters)
+    latencies = _add_up(each.latencies for each in counters)
+    names = ("", *segment.methods)
     requests, rows, batches, queue_ns, copy_ns, forward_ns, errors, restarts, _ = totals
     status = core.status()
     seats = [core.lane(index).seat for index in range(status.lanes_used)]
@@ -57,7 +73,18 @@ def read_stats(segment: Segment) -> Stats:
         restarts=restarts,
         latency_p50=_quantile(latencies, 0.5),
         latency_p99=_quantile(latencies, 0.99),
+        batching={names[method]: batching_of(segment, method).label for method in segment.calls},
     )
+
+
+def _add_up(lists: Iterable[list[int]]) -> list[int]:
+    return [sum(column) for column in zip(*lists, strict=True)]
+
+
+def batching_of(segment: Segment, method: int) -> Batching:
+    """Return the strictest rule that any batcher has set for the method."""
+    counters = map(segment.core.counters, range(segment.info.readers))
+    return Batching(min(max(each.batching[method] for each in counters), Batching.ALONE))
 
 
 def _quantile(counts: list[int], share: float) -> float:

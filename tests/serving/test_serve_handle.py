@@ -166,7 +166,7 @@ def test_stats():
 
     gate = Gate(slow)
     with threaded(gate, example=0, rows=2) as server:
-        assert not any(server.stats().values())
+        assert [key for key, value in server.stats().items() if value] == ["batching"]
         clients = [server.client() for _ in range(4)]
         with gate.holding(clients[0], [1]):
             flights = [client.submit([1, 2]) for client in clients[1:]]
@@ -187,5 +187,6 @@ def test_stats():
         "version": 0,
         "errors": 0,
         "restarts": 0,
+        "batching": {"": "any"},
     }
     assert times[0] > 0.005 and times[1] > 0 and 0.01 <= times[2] < PATIENCE
