@@ -13,7 +13,7 @@ C_LAYERS = ["include", "system", "segment", "sync", "ring channel queue", "api.c
 PYTHON_LAYERS = [
     "_errors _sources",
     "_core",
-    "_checks",
+    "_checks _process",
     "_records",
     "_transport",
     "capi _queue serving vector",

@@ -40,6 +40,7 @@ static void follow_owner(int number)
     bool handled = fd >= 0 && read(fd, status, sizeof status - 1) > 0 &&
                    (is_in_mask(status, "SigCgt:", number) ||
                     is_in_mask(status, "SigIgn:", number) || is_in_mask(status, "SigBlk:", number));
+    handled |= fd >= 0 && !strstr(status, "SigCgt:"); /* gVisor does not say */
     if (fd >= 0)
         close(fd);
     if (!handled || getppid() != owner) {
@@ -75,7 +76,19 @@ static PyObject *unlink_with_owner(PyObject *Py_UNUSED(module), PyObject *args)
     return Py_NewRef(Py_None);
 }
 
+/* A Python that was built for an old libc has no os.memfd_create. */
+static PyObject *memory_file(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *label;
+    int fd;
+    if (!PyArg_ParseTuple(args, "s", &label))
+        return NULL;
+    errno = sr_os_open_nameless(label, &fd);
+    return errno ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 PyMethodDef owner_functions[] = {
+    {"memory_file", memory_file, METH_VARARGS, NULL},
     {"tie_to_owner", tie_to_owner, METH_VARARGS, NULL},
     {"unlink_with_owner", unlink_with_owner, METH_VARARGS, NULL},
     {0},

@@ -4,10 +4,12 @@
 multiprocessing's finalizers, which every process runs.
 """
 
+import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 # multiprocessing joins the children between these two.
@@ -15,6 +17,7 @@ BEFORE_CHILDREN = 0
 AFTER_CHILDREN = -10
 
 _hooks: dict[Callable[[], None], tuple[int, Any]] = {}
+_exit_codes: dict[int, int] = {}  # by process, as a fork inherits this
 
 
 def ensure(hook: Callable[[], None], priority: int) -> None:
@@ -28,10 +31,28 @@ def ensure(hook: Callable[[], None], priority: int) -> None:
 
 def is_failing() -> bool:
     """Say, in a hook, whether an exception is what ends the process."""
-    error = sys.exception()  # a child of multiprocessing runs its hooks while that is raised
+    if os.getpid() in _exit_codes:
+        return bool(_exit_codes[os.getpid()])
+    error = sys.exception()  # before Python 3.13, a child runs its hooks while that is raised
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None or hasattr(sys, "last_value")
+
+
+def _note_exit_code() -> None:
+    """From Python 3.13 on, a child of multiprocessing has dropped its error before its hooks run.
+
+    It shuts its threads down before that, from the function that holds its exit code.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_qualname != "BaseProcess._bootstrap":
+        frame = frame.f_back
+    if frame and "exitcode" in frame.f_locals:
+        _exit_codes[os.getpid()] = frame.f_locals["exitcode"]
+
+
+with contextlib.suppress(RuntimeError):  # this process is ending already
+    threading._register_atexit(_note_exit_code)  # type: ignore[attr-defined]
 
 
 def _run(hook: Callable[[], None]) -> None:

@@ -23,7 +23,7 @@ class Device:
             return torch.from_numpy(array.copy() if ids is None else array[ids]).to(self.device)
         if id(array) not in self._stages:
             dtype = torch.from_numpy(array).dtype
-            buffer = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+            buffer = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
             self._stages[id(array)] = buffer, torch.cuda.Event()  # type: ignore[no-untyped-call]
         pinned, sent = self._stages[id(array)]
         sent.synchronize()  # the last upload has left the buffer

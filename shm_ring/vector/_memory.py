@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from .._process import linux
+
 Array = np.ndarray[Any, np.dtype[Any]]
 Field = tuple[tuple[int, ...], np.dtype[Any]]
 
@@ -44,7 +46,7 @@ def _round_up(size: int, unit: int) -> int:
 class SharedFile:
     def __init__(self, workers: int) -> None:
         # A Connection is a descriptor that every start method can pass on.
-        self._file = Connection(os.memfd_create("shm_ring vector"))
+        self._file = Connection(linux.memory_file("vector"))
         self._rows_at = _round_up(workers * _LINE, mmap.PAGESIZE)
         self.running(0)
 
@@ -100,7 +102,7 @@ class SharedFile:
             return body.read()
 
     def free(self, message: bytes, size: int) -> None:
-        with self._map_body(message, size) as body:
+        with self._map_body(message, size) as body, contextlib.suppress(OSError):
             body.madvise(mmap.MADV_REMOVE)
 
     def _map_body(self, message: bytes, size: int) -> mmap.mmap:

@@ -10,6 +10,7 @@ import time
 from typing import IO, Any
 
 from ..._errors import Error, RemoteError
+from ..._process import linux
 from ..._transport import segment as _segment
 from ..._transport.segment import Segment
 from ..._transport.stats import good_batches
@@ -75,7 +76,7 @@ class WorkerGroup:
         self.memfd = self._memfd("weights").fileno()
 
     def _memfd(self, name: str) -> IO[bytes]:
-        return self._files.enter_context(open(os.memfd_create(f"shm_ring {name}"), "wb"))
+        return self._files.enter_context(open(linux.memory_file(name), "wb"))
 
     @property
     def pids(self) -> list[int]:
@@ -92,7 +93,7 @@ class WorkerGroup:
                     thread.wait_for_news()  # threads share the random generators, so build in turn
             return
         environment = {**os.environ, **library.environment(self._configs[0].threads)}
-        folder = os.readlink("/proc/self/cwd")
+        folder = linux.working_folder()
         self._launch = Launch(
             self._memfd("model"), self.memfd, list(map(str, sys.path)), folder, environment
         )
