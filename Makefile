@@ -4,7 +4,7 @@
 VENV := .venv
 PYTHON ?= $(VENV)/bin/python
 EXTENSION := shm_ring/_core.abi3.so
-C_FILES := $(wildcard csrc/*.[ch] csrc/*/*.[ch] bench/*.c)
+C_FILES := $(sort $(shell find csrc bench -name '*.[ch]'))
 
 ifeq ($(PYTHON),$(VENV)/bin/python)
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra)) $(EXTENSION)
@@ -15,7 +15,7 @@ else
 needs = linked
 endif
 
-.PHONY: demo test lint verify soak bench gpu wheels build linked clean
+.PHONY: demo test lint verify soak bench gpu gpu-rehearsal wheels build linked clean
 
 demo: $(call needs,demo)
 	$(PYTHON) -m shm_ring demo
@@ -42,17 +42,26 @@ soak: $(call needs,test)
 bench: $(call needs,bench)
 	$(PYTHON) -m shm_ring bench
 
-# Installs nothing, and needs only a C compiler, torch, NumPy and pytest.
-gpu: GPU_PYTHON = $(or $(filter-out $(VENV)/bin/python,$(PYTHON)),$(wildcard $(PYTHON)),python3)
-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu:
-	$(GPU_PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU')"
-	$(CC) -std=c11 -O3 -shared -fPIC -fvisibility=hidden -fno-plt -DPy_LIMITED_API=0x030B0000 \
+# Installs nothing, and needs only a C compiler, torch, NumPy and pytest. The headline figures come
+# first, then the tests, then the other figures. A step that fails or hangs does not stop the next.
+gpu gpu-rehearsal: GPU_PYTHON = $(or $(filter-out $(VENV)/bin/python,$(PYTHON)),$(wildcard $(PYTHON)),python3)
+gpu gpu-rehearsal: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu gpu-rehearsal: export PYTHONUNBUFFERED := 1
+gpu gpu-rehearsal: WITHIN = timeout --signal=INT --kill-after=10
+gpu: ON_DEVICE = $(GPU_PYTHON)
+# The same steps on the simulator. They show that `make gpu` runs, and their figures mean nothing.
+gpu-rehearsal: ON_DEVICE = $(GPU_PYTHON) -m tests.simulator $(GPU_PYTHON)
+gpu gpu-rehearsal:
+	$(ON_DEVICE) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	@$(CC) -std=c11 -O3 -shared -fPIC -fvisibility=hidden -fno-plt -DPy_LIMITED_API=0x030B0000 \
 		$$($(GPU_PYTHON) -c "import numpy, sysconfig; \
 			print('-isystem', numpy.get_include(), '-I', sysconfig.get_path('include'))") \
-		$(wildcard csrc/*.c csrc/*/*.c) -o $(EXTENSION) -lpthread -lrt
-	timeout 280 $(GPU_PYTHON) -m pytest -q -m cuda $(GPU_TESTS); tests=$$?; \
-		timeout 170 $(GPU_PYTHON) -m bench.gpu $(GPU_BENCH) && exit $$tests
+		$(filter csrc/%.c,$(C_FILES)) -o $(EXTENSION) -lpthread -lrt
+	@status=0; \
+		$(WITHIN) 110 $(ON_DEVICE) -m bench.gpu --part headline $(GPU_BENCH) || status=1; \
+		$(WITHIN) 220 $(GPU_PYTHON) -m pytest -v -m cuda --tb=short $(GPU_TESTS) || status=1; \
+		$(WITHIN) 190 $(ON_DEVICE) -m bench.gpu --part rest $(GPU_BENCH) || status=1; \
+		exit $$status
 
 # Builds the sdist and wheel from HEAD, and tries each way to install, on each of PYTHONS.
 PYTHONS ?= python3

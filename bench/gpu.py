@@ -1,10 +1,12 @@
-"""The table of `make gpu`. It needs only torch and NumPy, so its environments are synthetic.
+"""The figures of `make gpu`. It needs only torch and NumPy, so its environments are synthetic.
 
-Each actor's step costs next to nothing, which leaves the server as what is measured.
+Each actor's step costs next to nothing, which leaves the server as what is measured. The cases run
+one at a time, the most wanted first, and each figure is printed as soon as it is known.
 """
 
 import argparse
 import contextlib
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -14,24 +16,20 @@ from typing import Any
 from . import workloads
 from .isolate import isolated
 from .job import Job
-from .results import Result, Sample, Skipped
+from .results import Sample, Skipped
 from .running import Running
 
-_MODELS = {"small": "64-wide MLP", "atari": "Nature CNN"}
+_MODELS = {"atari": "Nature CNN", "small": "64-wide MLP"}
 _COLUMNS = {"value": "steps/s", "p50_us": "p50 us", "gpu_memory_mb": "GPU MB"}
+_PEERS = {"a queue server": "queue_server", "a model in each actor": "own_model"}
+_PATIENCE = 75  # the seconds that one figure may take, so that a hang does not cost the others
 
 
-def _jobs(workload: str, device: str, actors: int, rows: int) -> dict[str, Job]:
-    ours = Job("ours", workload, actors, device=device, synthetic=True)
-    graphs = ours._replace(options={"cuda_graphs": True})
-    return {
-        "shm_ring": ours,
-        "shm_ring, graphs": graphs,
-        f"shm_ring, rows={rows}": ours._replace(rows=rows),
-        f"shm_ring, rows={rows}, graphs": graphs._replace(rows=rows),
-        "a model in each actor": ours._replace(server="own_model"),
-        "a queue server": ours._replace(server="queue_server"),
-    }
+def _serving(job: Job, seconds: float, repeats: int) -> Sample:
+    with contextlib.ExitStack() as stack:
+        running = Running(job, stack)
+        samples = [running.sample(seconds) for _ in range(repeats)]
+    return {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
 
 
 def _limit(kind: str, workload: str, device: str, rows: int, seconds: float) -> Sample:
@@ -70,56 +68,92 @@ def _card(device: str) -> Any:
     return {"name": f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"}
 
 
-def _measure(workload: str, options: argparse.Namespace) -> list[Result]:
-    result = partial(Result, workload, _MODELS[workload], "steps/s")
-    results, running, rows = [], [], options.actors * options.rows
-    for kind in "forward pass", "pinned copy":
-        results.append(result(f"limit: {kind}, {rows} rows"))
-        trial = partial(_limit, kind, workload, options.device, rows, options.seconds)
-        results[-1].record(partial(isolated, trial, patience=120))
-    with contextlib.ExitStack() as stack:
-        for name, job in _jobs(workload, options.device, options.actors, options.rows).items():
-            results.append(result(name))
-            try:
-                running.append((results[-1], Running(job, stack)))
-            except Skipped as reason:
-                results[-1].skipped = str(reason)
-        for _ in range(options.repeats):
-            for each, started in running:
-                each.record(partial(started.sample, options.seconds))
-    return results
+class Table:
+    """Measures its lines and prints them. A case that fails gets a line that says why."""
 
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self.failures = 0
 
-def _line(result: Result, limit: float | None) -> str:
-    start, rate = f"{result.title:<13}{result.contender:<32}", result.median()
-    if rate is None:
-        return f"{start}{result.skipped}"
-    cells = [f"{value:,.0f}" if (value := result.median(key)) else "" for key in _COLUMNS]
-    return start + "".join(
-        f"{cell:>12}" for cell in (*cells, f"{rate / limit:.0%}" if limit else "")
-    )
+    def ours(self, workload: str, rows: int | None) -> None:
+        """Measure `serve` without graphs and with them, and then the limits of its batch size."""
+        options = self._options
+        job = self._job("ours", workload)._replace(rows=rows)
+        name = f"shm_ring, rows={rows}" if rows else "shm_ring"
+        rates = [
+            self._serve(name, job),
+            self._serve(f"{name}, graphs", job._replace(options={"cuda_graphs": True})),
+        ]
+        batch, limits = options.actors * (rows or 1), []
+        for kind in "forward pass", "pinned copy":
+            trial = partial(_limit, kind, workload, options.device, batch, options.seconds)
+            limits.append(self._line(workload, f"limit: {kind}, {batch} rows", trial))
+        if all(limits):
+            share = f"{max(rates) / min(limits):.0%}"
+            self._print(workload, "our best, of the lower limit", f"{share:>12}")
+
+    def peer(self, workload: str, name: str) -> None:
+        self._serve(name, self._job(_PEERS[name], workload))
+
+    def _job(self, server: str, workload: str) -> Job:
+        options = self._options
+        return Job(server, workload, options.actors, device=options.device, synthetic=True)
+
+    def _serve(self, name: str, job: Job) -> float:
+        trial = partial(_serving, job, self._options.seconds, self._options.repeats)
+        return self._line(job.workload, name, trial)
+
+    def _line(self, workload: str, name: str, trial: Callable[[], Sample]) -> float:
+        """Return the steps a second, or 0 if the trial fails."""
+        try:
+            sample = isolated(trial, _PATIENCE)
+        except Skipped as reason:
+            self.failures += 1
+            self._print(workload, name, str(reason))
+            return 0.0
+        cells = [f"{sample[key]:>12,.0f}" for key in _COLUMNS if key in sample]
+        self._print(workload, name, "".join(cells))
+        return sample["value"]
+
+    @staticmethod
+    def _print(workload: str, name: str, figures: str) -> None:
+        print(f"{_MODELS[workload]:<13}{name:<32}{figures}", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
+    parser.add_argument(
+        "--part",
+        choices=["headline", "rest", "all"],
+        default="all",
+        help="the headline is the first model, with one environment in each actor",
+    )
     for name, default in {"actors": 16, "rows": 32, "repeats": 3, "seconds": 0.8}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     options = parser.parse_args()
     try:
-        card = isolated(partial(_card, options.device), patience=120)["name"]
+        card = isolated(partial(_card, options.device), _PATIENCE)["name"]
     except Skipped as reason:
         sys.exit(f"{options.device} cannot be used: {reason}")
     print(f"{card}, {options.actors} actors, medians of {options.repeats}")
-    print(" " * 45 + "".join(f"{title:>12}" for title in (*_COLUMNS.values(), "of limit")))
-    failures = 0
-    for workload in options.models:
-        results = _measure(workload, options)
-        limit = min(each.median() or 0 for each in results[:2])
-        print(*(_line(each, limit) for each in results), sep="\n", flush=True)
-        failures += sum(bool(each.skipped) for each in results)
-    return 1 if failures else 0
+    print(" " * 45 + "".join(f"{title:>12}" for title in _COLUMNS.values()), flush=True)
+
+    table = Table(options)
+    first, *others = options.models
+    if options.part != "rest":
+        table.ours(first, rows=None)
+    if options.part != "headline":
+        table.ours(first, options.rows)
+        for name in _PEERS:
+            table.peer(first, name)
+        for workload in others:
+            table.ours(workload, rows=None)
+            table.ours(workload, options.rows)
+            for name in _PEERS:
+                table.peer(workload, name)
+    return 1 if table.failures else 0
 
 
 if __name__ == "__main__":

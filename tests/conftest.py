@@ -67,6 +67,14 @@ def pytest_make_collect_report(collector):
     return report
 
 
+def pytest_collection_modifyitems(config, items):
+    """`make gpu` may run out of time, so it starts with the tests that tell the most."""
+    if config.option.markexpr == "cuda":
+        first = "test_serve_pong", "test_serve_cuda", "test_serve_graph_memory"
+        ranks = {name: rank for rank, name in enumerate(first)}
+        items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.option.markexpr == "cuda" and reporter and not reporter.stats.get("passed"):

@@ -100,13 +100,18 @@ def test_an_update_keeps_an_lstms_weights_flat_and_in_place(device):
 
 @pytest.mark.cuda
 def test_buffers_are_pinned_and_doubled_and_the_stream_is_the_batchers_own(monkeypatch):
-    made, streams, make = [], set(), _cuda_stage.Buffers
+    made, streams = [], set()
+
+    class Recorded(_cuda_stage.Buffers):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            made.append(self)
 
     def model(x):
         streams.add(torch.cuda.current_stream() != torch.cuda.default_stream())
         return x
 
-    monkeypatch.setattr(_cuda_stage, "Buffers", lambda *args: made.append(make(*args)) or made[-1])
+    monkeypatch.setattr(_cuda_stage, "Buffers", Recorded)
     with threaded(model, device="cuda") as server:
         assert_close(server.client()(ROW + 1), ROW + 1)
     assert len(made) == 2 and streams == {True}

@@ -1,6 +1,7 @@
 """What the simulator alone can show: the order and number of the CUDA back end's calls."""
 
 import contextlib
+import math
 import re
 import threading
 import time
@@ -156,14 +157,16 @@ def test_a_ruined_device_fails_both_batches_and_ends_the_server(machine, cuda_gr
                 call()
 
 
-def test_close_waits_for_the_device(machine):
-    server = on_gpu(torch.neg)
-    machine.running.clear()
+@both_ways
+def test_close_waits_for_the_device(machine, cuda_graphs):
+    threads = threading.active_count()
+    server = on_gpu(torch.neg, cuda_graphs=cuda_graphs)
+    machine.delay = math.inf  # no query finds the batch done, so only a wait can end it
     server.client().submit(1)
     wait_until(lambda: machine.pending["downloads"])
-    threading.Timer(0.1, machine.running.set).start()
     server.close()
-    wait_until(lambda: not any(machine.pending.values()))
+    wait_until(lambda: threading.active_count() <= threads)
+    assert not any(machine.pending.values())
 
 
 def is_all_well(machine):

@@ -1,34 +1,61 @@
-"""The main job on real input: 16 Pong actors and the Nature CNN, through the CUDA back end."""
+"""The main job on real input: 16 Pong actors and the Nature CNN, on the CPU and through CUDA."""
 
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
+from serving.models import DEVICES
 
 import shm_ring
 
 from support import FORK, PATIENCE, ROOT, run, succeeds
 
 ACTORS, STEPS = 16, 12
+SCREEN = np.zeros((4, 84, 84), np.uint8)
 
 
-def play(policy, out, seed):
-    from shm_ring.bench.workloads import make_env
+@pytest.fixture(autouse=True)
+def checkout_on_path(monkeypatch):
+    """`make gpu` installs nothing, so the benchmarks are imported from where they lie."""
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def pong(seed):
+    """Yield screens, and take the action for each."""
+    from bench.workloads import make_env
 
     env = make_env("atari")
     obs, _ = env.reset(seed=seed)
     for _ in range(20 + seed):  # until the ball is in play, and no two screens are alike
         obs, *_ = env.step((seed + obs.sum()) % 6)
+    while True:
+        action = yield obs
+        obs, *_ = env.step(action)
+
+
+def noise(seed):
+    random = np.random.default_rng(seed)
+    while True:
+        yield random.integers(256, size=SCREEN.shape, dtype=np.uint8)
+
+
+# A machine with a GPU may have no Atari emulator. The test's name says which of the two it got.
+GAME = pong if find_spec("ale_py") and find_spec("gymnasium") else noise
+
+
+def play(policy, out, game):
+    obs = next(game)
     with out:
         for _ in range(STEPS):
             logits = policy(obs, timeout=3 * PATIENCE)
             out.put({"obs": obs, "logits": logits, "version": policy.version})
-            obs, *_ = env.step(logits.argmax())
+            obs = game.send(logits.argmax())
 
 
 def network(version):
-    from shm_ring.bench.policies import Policy
+    from bench.policies import Policy
 
     layers = Policy("atari").layers
     for parameter in layers.parameters():
@@ -41,24 +68,23 @@ class Pixels(torch.nn.Sequential):
         return super().forward(obs / 255)
 
 
-@pytest.mark.cuda
 @pytest.mark.timeout(300)
+@pytest.mark.parametrize("game", [GAME])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "graphs"])
-def test_replies_equal_the_cpus_through_live_updates(cuda_graphs, monkeypatch):
-    for package in "ale_py", "gymnasium", "shm_ring.bench":
-        pytest.importorskip(package)
+def test_replies_equal_the_models_own_through_live_updates(cuda_graphs, device, game, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    screen, networks = np.zeros((4, 84, 84), np.uint8), [network(0)]
-    record = {"obs": screen, "logits": np.zeros(6, np.float32), "version": 0}
-    options = {"device": "cuda", "clients": ACTORS, "cuda_graphs": cuda_graphs}
+    networks = [network(0)]
+    record = {"obs": SCREEN, "logits": np.zeros(6, np.float32), "version": 0}
+    options = {"device": device, "clients": ACTORS, "cuda_graphs": cuda_graphs}
     with (
-        shm_ring.serve(networks[0], example=screen, **options) as server,
+        shm_ring.serve(networks[0], example=SCREEN, **options) as server,
         shm_ring.Ring(record, producers=ACTORS, capacity=1) as ring,
     ):
-        actors = [
-            FORK.Process(target=play, args=(server.client(), ring.producer(), seed), daemon=True)
-            for seed in range(ACTORS)
-        ]
+        actors = []
+        for seed in range(ACTORS):
+            arguments = server.client(), ring.producer(), game(seed)
+            actors.append(FORK.Process(target=play, args=arguments, daemon=True))
         for actor in actors:
             actor.start()
         steps = []
@@ -78,9 +104,10 @@ def test_replies_equal_the_cpus_through_live_updates(cuda_graphs, monkeypatch):
 
 @pytest.mark.simulator
 @pytest.mark.timeout(300)
-def test_the_table_of_make_gpu_has_every_row():
-    sizes = ["--actors", 2, "--rows", 2, "--repeats", 1, "--seconds", 0.5, "--models", "small"]
+def test_make_gpu_starts_with_the_nature_cnn():
+    """`make gpu-rehearsal` runs all of it."""
+    sizes = ["--actors", 2, "--repeats", 1, "--seconds", 0.5, "--part", "headline"]
     done = run([sys.executable, "-m", "bench.gpu", *sizes], patience=280, cwd=ROOT)
-    card, _, *rows = done.stdout.splitlines()
-    assert card.startswith("simulator, torch ") and len(rows) == 8
-    assert all(row.endswith("%") for row in rows), done.stdout
+    card, _, *lines = done.stdout.splitlines()
+    assert card.startswith("simulator, torch ") and len(lines) == 5
+    assert lines[0].split()[:3] == ["Nature", "CNN", "shm_ring"] and lines[-1].endswith("%")

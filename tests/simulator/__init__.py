@@ -5,7 +5,9 @@ stamped with the vector clock of its stream, and two accesses with no order betw
 A download into pinned memory arrives only when the host has waited for it, and an upload's source
 must stay as it is until then. A graph replays its operations on the same storages.
 
-This shows ordering and counts of calls. It shows nothing about speed, memory or the driver.
+Graphs hold pools and point to the workspaces of cuBLAS, and those are freed when torch frees them.
+
+This shows ordering, lifetimes and counts of calls. It shows nothing of speed, sizes or the driver.
 """
 
 import contextlib
@@ -56,14 +58,19 @@ def _replacements(machine):
         "mem_get_info": lambda device=None: (1 << 30, 1 << 30),
         "default_generators": machine.generators,
         "manual_seed_all": seed_all,
-        "graph_pool_handle": lambda: _machine.Memory(0),
-        "empty_cache": lambda: None,
+        "graph_pool_handle": _machine.Pool,
+        "empty_cache": machine.allocator.empty_cache,
         "_sleep": lambda cycles: None,
         **{name: getattr(streams, name) for name in streams.__all__},
+    }
+    private = {
+        "_cuda_endAllocateToPool": machine.allocator.end,
+        "_cuda_releasePool": machine.allocator.release,
     }
     packages = [(0, tag, restore), *torch.serialization._package_registry]
     return [
         mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(torch._C, create=True, **private),
         mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False),
         mock.patch.object(torch.serialization, "_package_registry", packages),
         mock.patch.object(threading.Thread, "_bootstrap_inner", start_thread),

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from pathlib import Path
 
 import torch
@@ -55,6 +56,66 @@ def covers(clock, other):
     return all(clock.get(stream, 0) >= count for stream, count in list(other.items()))
 
 
+class Pool(Memory):
+    """The private memory of some graphs. It goes back to the driver only in `empty_cache`."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.holders = 0
+
+
+class Workspace:
+    """The scratch memory of cuBLAS for one thread and stream. Graphs point to it."""
+
+    def __init__(self, pool):
+        self.pool, self.is_freed = pool, False
+
+
+class Allocator:
+    """The caching allocator's part in graphs, as in the source of torch 2.11."""
+
+    def __init__(self):
+        self.pools = set()  # those that take memory
+        self.recording = set()  # the pools that it allocates to, as a capture is under way
+        self.recording_pinned = {}  # the same for pinned memory, with a weak reference to the graph
+        self.workspaces = {}  # by thread and stream
+
+    def begin(self, pool, graph):
+        if any(recorded() is None for recorded in self.recording_pinned.values()):
+            current.report("the allocator of pinned memory points to a graph that is gone")
+        if pool in self.recording or pool in self.recording_pinned:
+            raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
+        if pool in self.pools and not pool.holders:
+            raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED")
+        pool.holders += 1
+        self.pools.add(pool)
+        self.recording.add(pool)
+        self.recording_pinned[pool] = weakref.ref(graph)
+
+    def end(self, device, pool):
+        if pool not in self.recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.recording.remove(pool)
+
+    def release(self, device, pool):
+        pool.holders -= 1
+        if pool.holders < 0:
+            current.report("a pool was released more often than it was held")
+
+    def workspace(self, stream, pool):
+        key = threading.get_ident(), stream
+        return self.workspaces.setdefault(key, Workspace(pool))
+
+    def clear_workspaces(self, stream):
+        for key in [key for key in self.workspaces if key[1] is stream]:
+            self.workspaces.pop(key).is_freed = True
+
+    def empty_cache(self):
+        if not self.recording:
+            in_use = {workspace.pool for workspace in self.workspaces.values()}
+            self.pools = {pool for pool in self.pools if pool.holders or pool in in_use}
+
+
 class Thread(threading.local):
     device = 0
     making = None  # the device of the call in progress, where its new tensors are
@@ -72,6 +133,8 @@ class Machine:
         self.thread = Thread()
         self.lock = threading.RLock()
         self.host = {}  # what the host has waited for
+        self.allocator = Allocator()
+        self.captures = 0  # under way, in all threads
         self.streams = []
         self.default_streams = {}
         self.generators = tuple(torch.Generator() for _ in range(DEVICES))

@@ -18,6 +18,7 @@ aten, Tensor = torch.ops.aten, torch.Tensor
 _MIXED = {"copy_", "__getitem__", "__setitem__", "__set__", "set_", "type_as", "backward", "grad"}
 _MIXED |= {"_has_compatible_shallow_copy_type", "expand_as", "view_as", "is_set_to", "__deepcopy__"}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
+_CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.linear, aten.matmul}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 
 
@@ -194,6 +195,10 @@ def _run(machine, device, func, args, kwargs, inputs):
     waits = func.overloadpacket in _WAITING
     if waits:
         machine.refuse_in_capture("a wait")
+    if func.overloadpacket in _CUBLAS:
+        workspace = machine.allocator.workspace(stream, capture and capture.pool)
+        if capture:
+            capture.workspaces.add(workspace)
     named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
     written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
     reads = [memory for memory in map(memory_of, inputs) if memory]

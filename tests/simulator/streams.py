@@ -21,7 +21,7 @@ __all__ = [
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self._machine = _machine.current
         self.device = torch.device("cuda", self._machine.index(device))
         self.clock, self.due = {}, 0.0
@@ -61,24 +61,53 @@ class Event:
 
 
 class CUDAGraph:
+    """It is captured, fails and is destroyed as in CUDAGraph.cpp of torch 2.11."""
+
+    is_captured = False
+
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self._machine = machine = _machine.current
         if current_stream() is default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
-        self.stream, self.pool = current_stream(), pool or _machine.Memory(0)
-        self.steps, self.is_invalid = [], False
+        if machine.captures:
+            machine.report("two graphs were captured at once")
+        self.stream, self.pool = current_stream(), pool or _machine.Pool()
+        self.steps, self.workspaces, self.is_invalid = [], set(), False
+        machine.allocator.begin(self.pool, self)
+        machine.enqueue(self.stream, "setting a graph's random state", writes=[self.pool])
         machine.thread.capture = self
+        machine.captures += 1
 
     def capture_end(self):
-        self._machine.thread.capture = None
-        self._machine.generators_are_stuck = self.is_invalid
+        machine = self._machine
+        machine.thread.capture = None
+        machine.captures -= 1
+        machine.generators_are_stuck = self.is_invalid
         if self.is_invalid:
             raise RuntimeError(
                 "CUDA error: operation failed due to a previous error during capture"
             )
+        machine.allocator.end(self.stream.device.index, self.pool)
+        del machine.allocator.recording_pinned[self.pool]
+        self.is_captured = True
+
+    def reset(self):
+        if not self.is_captured:
+            return
+        self.is_captured, machine = False, self._machine
+        if capture := machine.thread.capture:
+            capture.is_invalid = True
+        machine.allocator.clear_workspaces(self.stream)
+        machine.allocator.release(self.stream.device.index, self.pool)
+
+    __del__ = reset
 
     def replay(self):
         machine, stream = self._machine, current_stream()
+        if not self.is_captured:
+            raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture")
+        if any(workspace.is_freed for workspace in self.workspaces):
+            machine.report("a graph uses a workspace of cuBLAS that went with another graph")
         machine.call("replay")
         machine.enqueue(stream, "a graph in a shared pool", writes=[self.pool])
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():

@@ -2,7 +2,6 @@
 
 # mypy: allow-untyped-calls
 import contextlib
-import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from ..._records.convert import Array
 from .._config import WorkerConfig
 from .._objects import reachable
+from ._cuda_capture import GraphSet, capture_stream, keep_for_ever
 from ._cuda_graphs import GraphStage
 from ._cuda_stage import EagerStage, time_copies
 from ._protocol import Call, Stage
@@ -30,9 +30,12 @@ class CudaBackend(TorchBackend):
         self.device = torch.device("cuda", index)
         # First of all, or pinning memory would start a context on device 0 too.
         torch.cuda.set_device(self.device)
-        # The model's stream, which is a side stream as a capture needs, and one for each stage.
+        # The model's stream, and one for each stage.
         self._streams = [torch.cuda.Stream(self.device) for _ in range(3)]
         self._stages: list[Any] = []
+        # The graphs in use are captured on one stream, and those that replace them on the other.
+        self._graphs = GraphSet(capture_stream(self.device))
+        self._spare_stream = capture_stream(self.device)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -42,11 +45,19 @@ class CudaBackend(TorchBackend):
             try:
                 yield
             finally:
-                try:
-                    self.synchronize()
-                except RuntimeError:
-                    # On a ruined device, freeing pinned memory or a graph aborts the process.
-                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._stages))
+                self._close()
+
+    def _close(self) -> None:
+        """Free the graphs now. Left to the garbage collector, they might go during a capture."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            # On a ruined device, freeing pinned memory or a graph aborts the process.
+            keep_for_ever(self)
+            return
+        self._stages.clear()
+        if self.config.cuda_graphs:
+            self._graphs.free()
 
     def build(self, source: Any) -> Any:
         model = super().build(source)
@@ -91,14 +102,30 @@ class CudaBackend(TorchBackend):
         return list(self._stages)
 
     def warm(self, stages: list[Stage], calls: list[Call], max_batch: int) -> None:
+        """Calls that have no graphs get them beside the others. Otherwise all are captured again.
+
+        No batch may be under way. After a failure, the graphs that there were still serve.
+        """
         if not self.config.cuda_graphs:
             super().warm(stages, calls, max_batch)
             return
+        captured = [call for call, _, _ in self._stages[0].graphs]
+        if set(captured).isdisjoint(calls):
+            self._capture(calls, self._graphs)
+            return
+        unused = GraphSet(self._spare_stream)
+        try:
+            self._capture(list(dict.fromkeys([*captured, *calls])), unused)
+            self._graphs, unused = unused, self._graphs
+        finally:
+            self._spare_stream = unused.stream
+            unused.free()
+
+    def _capture(self, calls: list[Call], into: GraphSet) -> None:
         # No two graphs run at once, and each downloads its own outputs, so all can share a pool.
-        pool = torch.cuda.graph_pool_handle()
-        graphs = [stage.capture(calls, pool) for stage in self._stages]
+        graphs = [stage.capture(calls, into) for stage in self._stages]
         for stage, captured in zip(self._stages, graphs, strict=True):
-            stage.graphs = captured
+            stage.graphs.update(captured)
 
     def synchronize(self) -> None:
         for stream in self._streams:

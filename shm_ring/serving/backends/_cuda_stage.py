@@ -153,12 +153,19 @@ class CudaStage:
         cost: CopyCost,
     ) -> None:
         self._max_batch, self._stream, self._compute = max_batch, stream, compute
-        self.buffers = Buffers(calls, max_batch, stream.device, cost)
-        self._packing_of = functools.lru_cache(1024)(self.buffers.packing)
+        self._cost = cost
+        self.buffers: dict[Call, Buffers] = {}
+        self.add(calls)
+        self._packing_of = functools.lru_cache(1024)(Buffers.packing)
         self._uploaded, self._downloaded = torch.cuda.Event(), torch.cuda.Event()
 
+    def add(self, calls: list[Call]) -> None:
+        """Make buffers that these calls share. Those of earlier calls stay where they are."""
+        buffers = Buffers(calls, self._max_batch, self._stream.device, self._cost)
+        self.buffers.update(dict.fromkeys(calls, buffers))
+
     def columns(self, call: Call) -> list[Array | None]:
-        return self.buffers.gathered[call]
+        return self.buffers[call].gathered[call]
 
     def in_place(self, call: Call) -> None:
         return None
@@ -185,7 +192,7 @@ class EagerStage(CudaStage):
 
     def upload(self, call: Call, rows: int, length: int, texts: Sequence[Any]) -> None:
         self._call, self._length, self._texts = call, length, iter(texts)
-        self._send(self._packing_of(call, rows, length), rows)
+        self._send(self._packing_of(self.buffers[call], call, rows, length), rows)
         torch.cuda.set_stream(self._compute)
         self._uploaded.record(self._stream)
 
