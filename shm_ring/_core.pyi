@@ -39,6 +39,22 @@ _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 _P = TypeVar("_P", bound=Pending)
 _Form: TypeAlias = tuple[int, int, tuple[list[Any], ...]]
 
+def array_at(
+    owner: object, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], /
+) -> _Array:
+    """Return an array over memory that `owner` keeps, and that must be that large."""
+
+@final
+class Descriptor:
+    """A duplicate of a descriptor, which is closed when this is dropped."""
+
+    def __new__(cls, descriptor: int, /) -> Self: ...
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
+
+class ReleasedWhenDropped:
+    """Its finalizer calls `release()`, and does not swallow what a signal handler raises there."""
+
 class Info(NamedTuple):
     id: int
     creator_pid: int

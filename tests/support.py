@@ -1,10 +1,12 @@
 """Helpers for tests with real processes. This imports no torch, so actors can import it."""
 
+import _thread
 import contextlib
 import functools
 import gc
 import itertools
 import multiprocessing
+import operator
 import os
 import shutil
 import signal
@@ -103,6 +105,13 @@ def run(command, patience=100, **options):
     return done
 
 
+def signal_inside(call):
+    """Make a call of a C function with a SIGINT that is due, as if it came just after the start."""
+    with contextlib.suppress(KeyboardInterrupt):
+        list(map(operator.call, [_thread.interrupt_main, call]))
+        raise AssertionError("the signal was swallowed")
+
+
 def signal_at_each_point(call):
     """Repeat `call` with SIGINT one step later each time, until it ends undisturbed.
 
@@ -120,6 +129,7 @@ def signal_at_each_point(call):
         try:
             sys.setprofile(step)
             outcome += [call()]
+            sys.setprofile(None)  # as this returns, Python raises what a finalizer has put off
         except KeyboardInterrupt as error:
             interrupt = error
         else:

@@ -1,4 +1,7 @@
-/* _core.Consumer: get, get_many, borrow and iteration. */
+/* _core.Consumer: get, get_many, borrow and iteration.
+ *
+ * Python runs a signal handler that is due as soon as a call returns, and drops the result if it
+ * raises. So each call runs the handlers itself, after its work and before it consumes anything. */
 #include "../ring/consumer.h"
 #include "endpoint.h"
 #include "parcel.h"
@@ -27,12 +30,19 @@ static int wait_once(struct sr_endpoint *core, uint64_t Py_UNUSED(amount), int64
 static HOT int await_message(Endpoint *self, bool latest, struct timeout *timeout,
                              struct sr_message *message)
 {
-    struct sr_consumer *c = core_of(self);
-    if (!sr_consumer_begin(c) && endpoint_wait(self, wait_once, 0, timeout))
-        return -1;
-    if (latest && endpoint_status(self, sr_consumer_skip_to_latest(c)))
-        return -1;
-    return endpoint_status(self, sr_consumer_head(c, message));
+    for (struct sr_consumer *c = core_of(self);;) {
+        if (!sr_consumer_begin(c) && endpoint_wait(self, wait_once, 0, timeout))
+            return -1;
+        if ((latest && endpoint_status(self, sr_consumer_skip_to_latest(c))) ||
+            endpoint_status(self, sr_consumer_head(c, message)))
+            return -1;
+        if (!message->is_spilled || message->spilled)
+            return 0;
+        /* A predecessor took this object, and did not get to pass its frame. */
+        sr_consumer_free_spilled(c);
+        sr_consumer_advance(c, message->units);
+        sr_consumer_release(c);
+    }
 }
 
 /* Moves past a message, unless other code closed the endpoint or forked while it was being read. */
@@ -58,13 +68,72 @@ static HOT PyObject *copy_bytes(const struct sr_message *message)
 }
 
 /* An object that cannot be unpickled is `spoilt`: it raises once, and blocks none behind it. */
-static PyObject *unpickle(PyObject *helper, const struct sr_message *message, bool *spoilt)
+static PyObject *unpickle(struct unpacker *unpacker, const char *data, uint64_t size, bool *spoilt)
 {
-    PyObject *pieces = parcel_read(sr_region_whole(message->data, message->size), true);
-    PyObject *object = pieces ? parcel_unpack(helper, pieces) : NULL;
-    *spoilt = pieces && !object && !parcel_interrupted(helper);
+    PyObject *pieces = parcel_read(sr_region_whole(data, size), true);
+    PyObject *object = pieces ? parcel_unpack(unpacker, pieces) : NULL;
+    *spoilt = pieces && !object && !unpacker_was_interrupted(unpacker);
     Py_XDECREF(pieces);
     return object;
+}
+
+static HOT PyObject *take_object(Endpoint *self, const struct sr_message *message)
+{
+    struct unpacker unpacker = {.helper = self->pickler};
+    bool spoilt;
+    PyObject *object = unpickle(&unpacker, message->data, message->size, &spoilt);
+    bool is_taken = (spoilt || (object && !PyErr_CheckSignals())) && !consume(self, message->units);
+    if (!is_taken)
+        Py_CLEAR(object);
+    unpacker_finish(&unpacker, !is_taken);
+    return object;
+}
+
+/* Writes an object that was taken to its place again. The exception that is set stays. */
+static void restore_spilled(Endpoint *self, PyObject *helper, PyObject *object)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    struct parcel parcel;
+    bool failed = parcel_pack(helper, object, &parcel) || !endpoint_is_ours(self) ||
+                  endpoint_status(self, parcel_spill(&parcel, self->core->segment,
+                                                     sr_consumer_head_lane(core_of(self))));
+    if (!failed)
+        sr_consumer_restore_spilled(core_of(self), parcel.size);
+    parcel_free(helper, &parcel, !failed);
+    if (PyErr_Occurred())
+        PyErr_WriteUnraisable((PyObject *)self);
+    PyErr_Restore(type, error, traceback);
+}
+
+static PyObject *take_spilled(Endpoint *self, const struct sr_message *message)
+{
+    struct sr_consumer *c = core_of(self);
+    char *base;
+    if (endpoint_status(self, sr_spill_map_to_read(c->endpoint.segment, sr_consumer_head_lane(c),
+                                                   message->spilled, &base)))
+        return NULL;
+    struct unpacker unpacker = {.helper = self->pickler};
+    bool spoilt;
+    PyObject *object = unpickle(&unpacker, base, message->spilled, &spoilt);
+    sr_os_unmap(base, message->spilled);
+    bool is_taken = (spoilt || (object && !PyErr_CheckSignals())) && !endpoint_check(self);
+    unpacker_finish(&unpacker, !is_taken);
+    if (is_taken) {
+        COPYING(message->spilled, sr_consumer_free_spilled(c));
+        /* That takes milliseconds, so another signal may have come. */
+        if (object && PyErr_CheckSignals()) {
+            restore_spilled(self, unpacker.helper, object);
+        } else if (endpoint_is_ours(self)) {
+            sr_consumer_advance(c, message->units);
+            sr_consumer_release(c);
+            return object;
+        } else {
+            endpoint_raise_closed(self);
+        }
+    }
+    Py_XDECREF(object);
+    return NULL;
 }
 
 /* `view` is a flat, writable memoryview. The result is the part of it that was filled. */
@@ -122,21 +191,18 @@ static PyObject *flat_view(PyObject *out)
 }
 
 /* `view` is the out= of a bytes ring, and `out` that of a ring of records. */
-static inline PyObject *take(Endpoint *self, const struct sr_message *message, PyObject *out,
-                             PyObject *view)
+static HOT PyObject *take(Endpoint *self, const struct sr_message *message, PyObject *out,
+                          PyObject *view)
 {
     Codec *codec = self->codecs[SR_REQUEST];
-    PyObject *helper = self->pickler;
-    bool spoilt = false;
-    PyObject *result = view     ? fill_bytes(view, message)
-                       : out    ? fill_record(self, out, message)
-                       : codec  ? codec_decode(codec, message->data)
-                       : helper ? unpickle(helper, message, &spoilt)
-                                : copy_bytes(message);
-    if ((result || spoilt) && consume(self, message->units))
+    if (self->pickler)
+        return message->is_spilled ? take_spilled(self, message) : take_object(self, message);
+    PyObject *result = view    ? fill_bytes(view, message)
+                       : out   ? fill_record(self, out, message)
+                       : codec ? codec_decode(codec, message->data)
+                               : copy_bytes(message);
+    if (result && (PyErr_CheckSignals() || consume(self, message->units)))
         Py_CLEAR(result);
-    if (helper)
-        parcel_settle(helper);
     return result;
 }
 
@@ -199,9 +265,21 @@ static void drain_records(struct sr_consumer *c, char *const *columns, uint64_t 
     while (*got < wanted && sr_consumer_has_message(c) && !sr_consumer_head(c, &message)) {
         uint64_t run = sr_consumer_run(c, wanted - *got);
         sr_record_unpack(&c->geometry->records[SR_REQUEST], message.data, columns, *got, run);
-        sr_consumer_advance(c, run);
+        sr_consumer_pass(c, run);
         *got += run;
     }
+}
+
+/* Consumes all that was passed and returns `result`; or if that cannot be handed over, neither. */
+static PyObject *hand_over(Endpoint *self, PyObject *result)
+{
+    if (result && (PyErr_CheckSignals() || endpoint_check(self)))
+        Py_CLEAR(result);
+    if (result)
+        sr_consumer_release_passed(core_of(self));
+    else if (endpoint_is_ours(self))
+        sr_consumer_rewind(core_of(self));
+    return result;
 }
 
 static PyObject *receive_records(Endpoint *self, uint64_t most, bool into_out)
@@ -218,46 +296,48 @@ static PyObject *receive_records(Endpoint *self, uint64_t most, bool into_out)
         return NULL;
     }
     COPYING(wanted * codec->record->size, drain_records(c, self->columns.data, wanted, &got));
-    if (got == wanted)
-        return result;
-    Py_DECREF(result);
-    return raise_status(sr_consumer_damaged(c), ERROR_EMPTY);
+    if (got != wanted) {
+        Py_CLEAR(result);
+        raise_status(sr_consumer_damaged(c), ERROR_EMPTY);
+    }
+    return hand_over(self, result);
 }
 
-/* A spoilt object after the first message ends the list, and is met again by the next call. Any
- * other exception leaves every message in the ring. */
+/* A spoilt object after the first message ends the list, and is met again by the next call. So does
+ * a spilled one. Any other exception leaves every message in the ring. */
 static PyObject *receive_messages(Endpoint *self, uint64_t most)
 {
     struct sr_consumer *c = core_of(self);
     struct sr_message message;
-    PyObject *helper = self->pickler, *list = PyList_New(0);
+    struct unpacker unpacker = {.helper = self->pickler};
+    PyObject *list = PyList_New(0);
     bool spoilt = false;
-    for (uint64_t got = 0;
-         list && got < most && sr_consumer_has_message(c) && !sr_consumer_head(c, &message);
+    for (uint64_t got = 0; list && got < most && sr_consumer_has_message(c) &&
+                           !sr_consumer_head(c, &message) && !message.is_spilled;
          got++) {
-        PyObject *item = helper ? unpickle(helper, &message, &spoilt) : copy_bytes(&message);
-        bool failed = !item || PyList_Append(list, item);
-        Py_XDECREF(item);
-        if (!endpoint_is_ours(self)) {
-            Py_DECREF(list);
-            endpoint_raise_closed(self);
-            return NULL;
-        }
-        if (spoilt && got) {
+        PyObject *item = unpacker.helper ? unpickle(&unpacker, message.data, message.size, &spoilt)
+                                         : copy_bytes(&message);
+        if (spoilt && got && endpoint_is_ours(self)) {
             PyErr_Clear();
             break;
         }
-        sr_consumer_pass(c, message.units);
-        if (failed)
+        if (spoilt)
+            consume(self, message.units);
+        if (!item || PyList_Append(list, item) || endpoint_check(self))
             Py_CLEAR(list);
+        else
+            sr_consumer_pass(c, message.units);
+        Py_XDECREF(item);
     }
-    if (list || spoilt)
-        sr_consumer_release_passed(c);
-    else
-        sr_consumer_rewind(c);
-    if (helper)
-        parcel_settle(helper);
+    list = hand_over(self, list);
+    unpacker_finish(&unpacker, !list && !spoilt);
     return list;
+}
+
+static PyObject *receive_spilled(Endpoint *self, const struct sr_message *message)
+{
+    PyObject *object = take_spilled(self, message);
+    return object ? Py_BuildValue("[N]", object) : NULL;
 }
 
 static PyObject *get_many(Endpoint *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
@@ -279,12 +359,10 @@ static PyObject *get_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
         PyErr_Format(errors[ERROR_SPEC], "out= has %zd rows, and count is %zd",
                      (Py_ssize_t)self->columns.rows, most);
     }
-    if (!failed && !await_message(self, false, &timeout, &first)) {
+    if (!failed && !await_message(self, false, &timeout, &first))
         result = self->codecs[SR_REQUEST] ? receive_records(self, (uint64_t)most, into_out)
+                 : first.is_spilled       ? receive_spilled(self, &first)
                                           : receive_messages(self, (uint64_t)most);
-        if (endpoint_is_ours(self))
-            sr_consumer_release(core_of(self));
-    }
     endpoint_exit(self);
     return result;
 }

@@ -109,7 +109,7 @@ PyMODINIT_FUNC PyInit__core(void)
                            ? NULL
                            : PyModule_Create(&definition);
     if (module && add_types(module) && add_report_types(module) && add_limits(module) &&
-        add_channel(module) && add_queues(module) &&
+        add_channel(module) && add_queues(module) && add_resources(module) &&
         !PyModule_AddFunctions(module, segment_functions))
         return module;
     Py_XDECREF(module);

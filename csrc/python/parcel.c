@@ -1,19 +1,27 @@
 #include "plain.h"
 
+#include <signal.h>
+
+#include "../ring/spill.h"
+
 PyObject *members[MEMBERS];
 
-/* Whether this thread has used the helper to unpickle since its last parcel_settle(). */
-static _Thread_local bool unsettled;
+/* _signal.getsignal, which is called for every signal, and so without the cost of a Python call. */
+static PyObject *get_signal;
 
 bool intern_members(void)
 {
-    static const char *const NAMES[MEMBERS] = {"dumps",   "loads",       "withdraw", "interrupted",
-                                               "fetched", "tensor_type", "to_array", "to_tensor",
-                                               "put",     "get"};
+    static const char *const NAMES[MEMBERS] = {
+        "dumps",     "loads", "withdraw",    "is_from_handler",
+        "received",  "kept",  "tensor_type", "to_array",
+        "to_tensor", "put",   "get"};
     for (int i = 0; i < MEMBERS; i++)
         if (!(members[i] = PyUnicode_InternFromString(NAMES[i])))
             return false;
-    return true;
+    PyObject *signals = PyImport_ImportModule("_signal");
+    get_signal = signals ? PyObject_GetAttrString(signals, "getsignal") : NULL;
+    Py_XDECREF(signals);
+    return get_signal;
 }
 
 static uint64_t size_of(PyObject *piece)
@@ -58,19 +66,12 @@ int parcel_measure(struct parcel *parcel)
     return 0;
 }
 
-int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel *parcel)
+int parcel_pack(PyObject *helper, PyObject *object, struct parcel *parcel)
 {
     *parcel = (struct parcel){.pieces = plain_pack(helper, object)};
-    if (parcel->pieces ? parcel_measure(parcel) : PyErr_Occurred() != NULL)
-        return -1;
-    if (parcel->pieces && parcel->size <= room)
-        return 0;
-    Py_CLEAR(parcel->pieces);
-    PyObject *limit = PyLong_FromUnsignedLongLong(room);
-    if (limit && (parcel->references = PyList_New(0)))
-        parcel->pieces = PyObject_CallMethodObjArgs(helper, members[DUMPS], object, limit,
-                                                    parcel->references, NULL);
-    Py_XDECREF(limit);
+    if (!parcel->pieces && !PyErr_Occurred() && (parcel->references = PyList_New(0)))
+        parcel->pieces =
+            PyObject_CallMethodObjArgs(helper, members[DUMPS], object, parcel->references, NULL);
     return parcel->pieces ? parcel_measure(parcel) : -1;
 }
 
@@ -101,7 +102,20 @@ void parcel_write(const struct parcel *parcel, struct sr_region region, bool may
         }
 }
 
-/* Calls a member while an exception is set. If it raises, its exception takes over. */
+int parcel_spill(const struct parcel *parcel, const struct sr_segment *segment, uint32_t lane)
+{
+    char *base;
+    int status;
+    COPYING(parcel->size, status = sr_spill_map_to_write(segment, lane, parcel->size, &base));
+    if (!status) {
+        parcel_write(parcel, sr_region_whole(base, parcel->size), true);
+        sr_os_unmap(base, parcel->size);
+    }
+    return status;
+}
+
+/* Calls a member with an argument and the exception that is set. If it raises, its exception takes
+ * over. */
 static PyObject *call_aside(PyObject *helper, enum member member, PyObject *argument)
 {
     PyObject *type, *error, *traceback;
@@ -109,8 +123,7 @@ static PyObject *call_aside(PyObject *helper, enum member member, PyObject *argu
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback)
         PyException_SetTraceback(error, traceback);
-    PyObject *result =
-        PyObject_CallMethodObjArgs(helper, members[member], argument ? argument : error, NULL);
+    PyObject *result = PyObject_CallMethodObjArgs(helper, members[member], argument, error, NULL);
     if (result) {
         PyErr_Restore(type, error, traceback);
     } else {
@@ -179,44 +192,72 @@ PyObject *parcel_read(struct sr_region region, bool may_yield)
     return pieces;
 }
 
-PyObject *parcel_unpack(PyObject *helper, PyObject *pieces)
+static PyObject *list_handlers(void)
+{
+    bool is_direct = PyCFunction_Check(get_signal) && PyCFunction_GetFlags(get_signal) == METH_O;
+    PyCFunction function = is_direct ? PyCFunction_GetFunction(get_signal) : NULL;
+    PyObject *module = is_direct ? PyCFunction_GetSelf(get_signal) : NULL;
+    PyObject *handlers = PyList_New(0);
+    for (long number = 1; handlers && number < _NSIG; number++) {
+        PyObject *signal = PyLong_FromLong(number); /* a small number, so this cannot fail */
+        PyObject *handler = is_direct ? function(module, signal)
+                                      : PyObject_CallFunctionObjArgs(get_signal, signal, NULL);
+        if (!handler || (!PyLong_CheckExact(handler) && PyList_Append(handlers, handler)))
+            Py_CLEAR(handlers);
+        Py_XDECREF(handler);
+        Py_DECREF(signal);
+    }
+    return handlers;
+}
+
+/* A handler may remove itself before it raises, so the handlers are listed beforehand. */
+PyObject *unpacker_call(struct unpacker *unpacker, enum member member, PyObject *argument)
+{
+    if (!unpacker->handlers && !(unpacker->handlers = list_handlers()))
+        return NULL;
+    return PyObject_CallMethodObjArgs(unpacker->helper, members[member], argument, NULL);
+}
+
+PyObject *parcel_unpack(struct unpacker *unpacker, PyObject *pieces)
 {
     bool alone = PyBytes_CheckExact(pieces);
     PyObject *head = alone ? pieces : PyList_Size(pieces) ? PyList_GetItem(pieces, 0) : Py_None;
     if (!PyBytes_CheckExact(head))
         return raise_status(sr_fail_segment(EBADMSG, "a message is damaged: it holds no object"),
                             ERROR_EMPTY);
-    PyObject *object = plain_unpack(helper, head, alone ? NULL : pieces);
-    if (object || PyErr_Occurred())
-        return object;
-    object = PyObject_CallMethodObjArgs(helper, members[LOADS], pieces, NULL);
-    unsettled = true;
-    return object;
+    PyObject *object = plain_unpack(unpacker, head, alone ? NULL : pieces);
+    return object || PyErr_Occurred() ? object : unpacker_call(unpacker, LOADS, pieces);
 }
 
-bool parcel_interrupted(PyObject *helper)
+bool unpacker_was_interrupted(struct unpacker *unpacker)
 {
-    PyObject *verdict = call_aside(helper, INTERRUPTED, NULL);
+    if (!unpacker->handlers) /* no Python code has run */
+        return false;
+    PyObject *verdict = call_aside(unpacker->helper, IS_FROM_HANDLER, unpacker->handlers);
     bool interrupted = verdict != Py_False;
     Py_XDECREF(verdict);
     return interrupted;
 }
 
-void parcel_settle(PyObject *helper)
+void unpacker_finish(struct unpacker *unpacker, bool will_repeat)
 {
-    if (!unsettled)
+    if (!unpacker->handlers)
         return;
-    unsettled = false;
-    PyObject *fetched = PyDict_GetItem(PyModule_GetDict(helper), members[FETCHED]);
-    if (!fetched || PyDict_Size(fetched) <= 0)
+    Py_CLEAR(unpacker->handlers);
+    PyObject *names = PyModule_GetDict(unpacker->helper);
+    PyObject *received = PyDict_GetItem(names, members[RECEIVED]);
+    if (!received || PyDict_Size(received) <= 0)
         return;
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
-    if (thread)
-        PyDict_DelItem(fetched, thread);
+    PyObject *own = thread ? PyDict_GetItem(received, thread) : NULL;
+    if (own && will_repeat)
+        PyDict_Update(PyDict_GetItem(names, members[KEPT]), own);
+    if (own)
+        PyDict_DelItem(received, thread);
     Py_XDECREF(thread);
-    PyErr_Restore(type, error, traceback); /* in place of a KeyError, too */
+    PyErr_Restore(type, error, traceback);
 }
 
 PyObject *parcel_list(PyObject *values)

@@ -2,8 +2,8 @@
  *
  *     sender                             receiver
  *     parcel_pack(helper, object, &p);   pieces = parcel_read(region);
- *     parcel_write(&p, region);          object = parcel_unpack(helper, pieces);
- *     parcel_free(helper, &p, sent);     parcel_settle(helper);
+ *     parcel_write(&p, region);          object = parcel_unpack(&unpacker, pieces);
+ *     parcel_free(helper, &p, sent);     unpacker_finish(&unpacker, will_repeat);
  *
  * A parcel is a head, and then the memory of its large arrays, which is copied once on each side.
  * The head is a pickle. That of a small, plain value is made in C (plain.h), and any other by
@@ -16,8 +16,9 @@
 #ifndef SR_PARCEL_H
 #define SR_PARCEL_H
 
+#include "binding.h" /* first, as Python.h must be */
+
 #include "../system/region.h"
-#include "binding.h"
 
 enum { PARCEL_TABLE = 0xff }; /* no pickle begins with it */
 
@@ -27,22 +28,32 @@ struct parcel {
     uint64_t size;
 };
 
-/* Tries harder to stay within `room` bytes, but may not. Free the parcel whatever the result. */
-int parcel_pack(PyObject *helper, PyObject *object, uint64_t room, struct parcel *parcel);
+/* Free the parcel whatever the result. */
+int parcel_pack(PyObject *helper, PyObject *object, struct parcel *parcel);
 int parcel_measure(struct parcel *parcel); /* completes one that has only pieces that were read */
 void parcel_write(const struct parcel *parcel, struct sr_region region, bool may_yield);
+/* Writes it to a lane's area for large objects (ring/spill.h), and returns a status of the core. */
+int parcel_spill(const struct parcel *parcel, const struct sr_segment *segment, uint32_t lane);
 void parcel_free(PyObject *helper, struct parcel *parcel, bool sent);
 
 /* A private copy of the pieces. The region may hold rubbish, or change meanwhile. */
 PyObject *parcel_read(struct sr_region region, bool may_yield);
-PyObject *parcel_unpack(PyObject *helper, PyObject *pieces);
+
+/* The state of one call that receives objects. It begins with only its helper. */
+struct unpacker {
+    PyObject *helper;
+    PyObject *handlers; /* the signal handlers that there were when it first ran Python code */
+};
+
+PyObject *parcel_unpack(struct unpacker *unpacker, PyObject *pieces);
 
 /* After a failure to unpack: whether the exception is a signal handler's, and not the object's own.
  * The same parcel can then be unpacked again. */
-bool parcel_interrupted(PyObject *helper);
+bool unpacker_was_interrupted(struct unpacker *unpacker);
 
-/* Says that what was unpacked so far will not be unpacked again. */
-void parcel_settle(PyObject *helper);
+/* A sender hands over a descriptor only once. With `will_repeat`, what this call got in that way is
+ * kept for the next one that unpacks the same parcels. */
+void unpacker_finish(struct unpacker *unpacker, bool will_repeat);
 
 /* The items of put_many, as a tuple. */
 PyObject *parcel_list(PyObject *values);
@@ -55,8 +66,9 @@ enum member {
     DUMPS,
     LOADS,
     WITHDRAW,
-    INTERRUPTED,
-    FETCHED,
+    IS_FROM_HANDLER,
+    RECEIVED,
+    KEPT,
     TENSOR,
     TO_ARRAY,
     TO_TENSOR,
@@ -66,5 +78,8 @@ enum member {
 };
 extern PyObject *members[MEMBERS];
 bool intern_members(void);
+PyObject *unpacker_call(struct unpacker *unpacker, enum member member, PyObject *argument);
+
+bool add_resources(PyObject *module);
 
 #endif

@@ -65,6 +65,6 @@ static inline bool is_numeric(int type)
 
 /* Each returns NULL with no exception for what is not plain. `pieces` are a parcel's, or NULL. */
 PyObject *plain_pack(PyObject *helper, PyObject *value);
-PyObject *plain_unpack(PyObject *helper, PyObject *head, PyObject *pieces);
+PyObject *plain_unpack(struct unpacker *unpacker, PyObject *head, PyObject *pieces);
 
 #endif

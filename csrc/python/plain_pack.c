@@ -3,6 +3,7 @@
 
 struct writer {
     PyObject *helper, *pieces;
+    PyObject *storages; /* a set, in which the helper notes those of the tensors so far */
     size_t size, values, memos;
     PyObject *memo[MOST_MEMOS];
     char head[HEAD_BYTES];
@@ -86,7 +87,10 @@ static bool pack_tensor(struct writer *w, PyObject *value)
 {
     if ((PyObject *)Py_TYPE(value) != PyDict_GetItem(PyModule_GetDict(w->helper), members[TENSOR]))
         return false;
-    PyObject *array = PyObject_CallMethodObjArgs(w->helper, members[TO_ARRAY], value, NULL);
+    if (!w->storages && !(w->storages = PySet_New(NULL)))
+        return false;
+    PyObject *array =
+        PyObject_CallMethodObjArgs(w->helper, members[TO_ARRAY], value, w->storages, NULL);
     bool done = array && PyArray_CheckExact(array) && pack_array(w, (PyArrayObject *)array) &&
                 emit_byte(w, OP_TENSOR);
     Py_XDECREF(array);
@@ -232,7 +236,7 @@ PyObject *plain_pack(PyObject *helper, PyObject *value)
     enum { PREAMBLE = 11 };
     struct writer w;
     w.helper = helper;
-    w.pieces = NULL;
+    w.pieces = w.storages = NULL;
     w.size = PREAMBLE;
     w.values = w.memos = 0;
     PyObject *head = NULL;
@@ -242,6 +246,7 @@ PyObject *plain_pack(PyObject *helper, PyObject *value)
     }
     while (w.memos)
         Py_DECREF(w.memo[--w.memos]);
+    Py_XDECREF(w.storages);
     if (head && w.pieces && !PyList_SetItem(w.pieces, 0, head))
         return w.pieces;
     Py_XDECREF(w.pieces);

@@ -4,7 +4,8 @@
 #include "plain.h"
 
 struct reader {
-    PyObject *helper, *pieces;
+    struct unpacker *unpacker;
+    PyObject *pieces;
     Py_ssize_t buffers;
     const char *at, *end;
     size_t height, marks, memos;
@@ -149,7 +150,7 @@ static PyObject *pop_tensor(struct reader *r)
     if (!r->height)
         return NULL;
     PyObject *array = r->stack[--r->height];
-    PyObject *tensor = PyObject_CallMethodObjArgs(r->helper, members[TO_TENSOR], array, NULL);
+    PyObject *tensor = unpacker_call(r->unpacker, TO_TENSOR, array);
     Py_DECREF(array);
     return tensor;
 }
@@ -237,12 +238,12 @@ static HOT bool run(struct reader *r, uint8_t opcode)
     return value && (r->stack[r->height++] = value);
 }
 
-PyObject *plain_unpack(PyObject *helper, PyObject *head, PyObject *pieces)
+PyObject *plain_unpack(struct unpacker *unpacker, PyObject *head, PyObject *pieces)
 {
     if (Py_SIZE(head) > HEAD_BYTES)
         return NULL;
     struct reader r;
-    r.helper = helper;
+    r.unpacker = unpacker;
     r.pieces = pieces;
     r.at = PyBytes_AsString(head);
     r.end = r.at + Py_SIZE(head);

@@ -18,6 +18,9 @@ static int wait_once(struct sr_endpoint *core, uint64_t units, int64_t deadline)
     return sr_producer_wait((struct sr_producer *)core, units, deadline);
 }
 
+/* A call also ends with this, after its commit's [waker fence]. If the stream is open even then,
+ * the consumer sees the commit before it stops, so a put that returns is never lost to a finish().
+ */
 static int check_stream(Endpoint *self)
 {
     const struct sr_segment *segment = self->core->segment;
@@ -75,14 +78,22 @@ static int point_at(struct message *message, PyObject *view)
     return message->owner ? 0 : -1;
 }
 
+static HOT bool is_spilled(Endpoint *self, const struct message *message)
+{
+    return message->size > core_of(self)->geometry->plan.capacity;
+}
+
 /* The message starts as zeros. Free it afterwards, whatever the result. */
 static HOT int read_message(Endpoint *self, PyObject *value, struct message *message)
 {
     if (self->pickler) {
-        uint64_t room = core_of(self)->geometry->plan.capacity;
-        if (parcel_pack(self->pickler, value, room, &message->parcel) || endpoint_check(self))
+        if (parcel_pack(self->pickler, value, &message->parcel) || endpoint_check(self))
             return -1;
         message->size = message->parcel.size;
+        if (is_spilled(self, message)) {
+            message->units = sr_spill_units(core_of(self)->geometry);
+            return 0;
+        }
     } else if (PyBytes_CheckExact(value)) {
         message->owner = Py_NewRef(value);
         message->data = PyBytes_AsString(value);
@@ -98,8 +109,22 @@ static HOT int read_message(Endpoint *self, PyObject *value, struct message *mes
                            sr_producer_measure(core_of(self), message->size, &message->units));
 }
 
+static int stage_spilled(Endpoint *self, const struct message *message)
+{
+    uint32_t lane = self->core->place.index;
+    if (endpoint_status(self, parcel_spill(&message->parcel, self->core->segment, lane)))
+        return -1;
+    sr_producer_frame(core_of(self), SR_FRAME_SPILLED | message->size);
+    if (!stage(self, message->units))
+        return 0;
+    sr_spill_free(self->core->segment, lane);
+    return -1;
+}
+
 static HOT int stage_message(Endpoint *self, const struct message *message)
 {
+    if (is_spilled(self, message))
+        return stage_spilled(self, message);
     char *payload = sr_producer_frame(core_of(self), message->size);
     if (self->pickler)
         parcel_write(&message->parcel, sr_region_whole(payload, message->size), true);
@@ -141,6 +166,7 @@ static PyObject *put(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
     if (!failed)
         sr_producer_commit(core_of(self));
     free_message(helper, &message, !failed);
+    failed = failed || check_stream(self);
     endpoint_exit(self);
     return failed ? NULL : Py_NewRef(Py_None);
 }
@@ -222,6 +248,7 @@ static PyObject *put_many(Endpoint *self, PyObject *const *args, Py_ssize_t coun
         return NULL;
     int failed = check_stream(self) || (self->codecs[SR_REQUEST] ? put_records : put_messages)(
                                            self, values[0], &timeout, &sent);
+    failed = failed || check_stream(self);
     endpoint_exit(self);
     return parcel_count_sent(failed, sent, &timeout);
 }
@@ -252,7 +279,7 @@ static int end_loan(Loan *loan, bool clean)
     if (stage(loan->endpoint, loan->units))
         return -1;
     sr_producer_commit(core_of(loan->endpoint));
-    return 0;
+    return check_stream(loan->endpoint);
 }
 
 static PyObject *reserve(Endpoint *self, PyObject *const *args, Py_ssize_t count, PyObject *names)

@@ -47,11 +47,10 @@ static PyObject *announce(Queue *self, PyObject *Py_UNUSED(ignored))
 
 static PyObject *close_queue(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    if (self->holding && !self->closed && !--self->holding->users) {
-        holding_put_back(self->holding);
-        sr_queue_let_go(self->holding->core);
-    }
+    bool was_open = self->holding && !self->closed;
     self->closed = true;
+    if (was_open)
+        holding_drop_user(self->holding);
     return Py_NewRef(Py_None);
 }
 

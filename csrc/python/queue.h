@@ -6,16 +6,18 @@
 #ifndef SR_PYTHON_QUEUE_H
 #define SR_PYTHON_QUEUE_H
 
+#include "parcel.h" /* first, as Python.h must be */
+
 #include "../queue/queue.h"
-#include "parcel.h"
 
 typedef struct {
     PyObject_HEAD
     struct sr_queue *core;
     PyObject *helper;
     PyObject *weak_references;
-    Py_ssize_t users; /* the Queue objects that are open; the last lets go of the queue */
-    /* The pieces of items that were taken and not handed over, as an exception came between. */
+    Py_ssize_t users; /* open Queue objects, and gets that hold an item; the last lets go */
+    /* Items that were taken and not handed over, as an exception came between. The last is the
+     * next. Each is its pieces, or once it has been unpacked a tuple of its object. */
     PyObject *undelivered;
     unsigned forks; /* sr_os_forks, in the process that took those */
     struct sr_backoff backoffs[SR_QUEUE_EVENTS];
@@ -41,8 +43,16 @@ static inline PyObject *holding_undelivered(Holding *self)
     return self->undelivered;
 }
 
-/* Before it lets go: puts `undelivered` back into the queue, as far as there is room. */
+/* Before it lets go: puts `undelivered` back into the queue, even if that is full. */
 void holding_put_back(Holding *self);
+
+static inline void holding_drop_user(Holding *self)
+{
+    if (self->users == 1)
+        holding_put_back(self);
+    if (!--self->users)
+        sr_queue_let_go(self->core);
+}
 
 /* The holding of an open queue, or NULL with an exception. Ask again after any Python code. */
 Holding *queue_bind_slowly(Queue *self);

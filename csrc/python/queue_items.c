@@ -22,20 +22,49 @@ static HOT int send_parcel(Queue *self, const struct parcel *parcel, struct time
     }
 }
 
+/* Removes and returns the next of the undelivered items, or NULL if there is none. */
+static HOT PyObject *pop_undelivered(Holding *self)
+{
+    PyObject *undelivered = holding_undelivered(self);
+    Py_ssize_t count = Py_SIZE(undelivered);
+    if (!count)
+        return NULL;
+    PyObject *item = Py_NewRef(PyList_GetItem(undelivered, count - 1));
+    PyList_SetSlice(undelivered, count - 1, count, NULL);
+    return item;
+}
+
+static int put_back(Holding *self, PyObject *item)
+{
+    struct parcel parcel = {0};
+    int failed;
+    if (PyTuple_CheckExact(item)) {
+        failed = parcel_pack(self->helper, PyTuple_GetItem(item, 0), &parcel);
+    } else {
+        parcel.pieces = Py_NewRef(item);
+        failed = parcel_measure(&parcel);
+    }
+    struct sr_region region;
+    int status = failed ? SHM_RING_OK : sr_queue_reserve_again(self->core, parcel.size, &region);
+    if (status) {
+        raise_status(status, ERROR_FULL);
+    } else if (!failed) {
+        parcel_write(&parcel, region, false);
+        sr_queue_commit_again(self->core);
+    }
+    parcel_free(self->helper, &parcel, !failed && !status);
+    return failed || status;
+}
+
 void holding_put_back(Holding *self)
 {
-    PyObject *type, *error, *traceback, *undelivered = holding_undelivered(self);
+    PyObject *type, *error, *traceback, *item;
     PyErr_Fetch(&type, &error, &traceback);
-    for (Py_ssize_t i = 0; i < Py_SIZE(undelivered) && self->core->segment.fd >= 0; i++) {
-        struct parcel parcel = {.pieces = PyList_GetItem(undelivered, i)};
-        struct sr_region region;
-        if (parcel_measure(&parcel) || sr_queue_reserve(self->core, parcel.size, &region))
-            continue;
-        parcel_write(&parcel, region, false);
-        if (sr_queue_commit(self->core))
-            sr_queue_task_done(self->core); /* it was counted when it was first put */
+    while (self->core->segment.fd >= 0 && (item = pop_undelivered(self))) {
+        if (put_back(self, item))
+            PyErr_WriteUnraisable((PyObject *)self);
+        Py_DECREF(item);
     }
-    PyList_SetSlice(undelivered, 0, Py_SIZE(undelivered), NULL);
     PyErr_Restore(type, error, traceback);
 }
 
@@ -52,8 +81,7 @@ PyObject *queue_put(Queue *self, PyObject *const *args, Py_ssize_t count, PyObje
     if (sr_queue_is_full(self->holding->core) && queue_await(self, SR_QUEUE_ROOM, &timeout))
         return NULL;
     PyObject *helper = self->holding->helper;
-    int failed =
-        parcel_pack(helper, values[0], UINT64_MAX, &parcel) || send_parcel(self, &parcel, &timeout);
+    int failed = parcel_pack(helper, values[0], &parcel) || send_parcel(self, &parcel, &timeout);
     parcel_free(helper, &parcel, !failed);
     return failed ? NULL : Py_NewRef(Py_None);
 }
@@ -72,7 +100,7 @@ PyObject *queue_put_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
     struct parcel *parcels = PyMem_Calloc((size_t)total + 1, sizeof *parcels);
     int failed = parcels ? 0 : (PyErr_NoMemory(), -1);
     for (; !failed && packed < total; packed++)
-        failed = parcel_pack(helper, PyTuple_GetItem(items, packed), UINT64_MAX, &parcels[packed]);
+        failed = parcel_pack(helper, PyTuple_GetItem(items, packed), &parcels[packed]);
     while (!failed && sent < total && !(failed = send_parcel(self, &parcels[sent], &timeout)))
         sent++;
     while (packed--)
@@ -97,18 +125,15 @@ static int stand_back(void)
     return PyErr_CheckSignals();
 }
 
-/* Takes the pieces of the next item. Returns NULL with no exception if there is
+/* Takes the next item, in a form of `undelivered`. Returns NULL with no exception if there is
  * none; and with no `timeout`, also for one that another getter is copying. */
 static HOT PyObject *take(Queue *self, struct timeout *timeout)
 {
     for (Holding *holding; (holding = queue_holding(self));) {
         struct sr_queue *q = holding->core;
-        PyObject *undelivered = holding_undelivered(holding);
-        if (Py_SIZE(undelivered)) {
-            PyObject *pieces = Py_NewRef(PyList_GetItem(undelivered, 0));
-            PyList_SetSlice(undelivered, 0, 1, NULL);
-            return pieces;
-        }
+        PyObject *undelivered = pop_undelivered(holding);
+        if (undelivered)
+            return undelivered;
         /* Two items in a row mark a stream, which is worth pacing; a request and its reply do not.
          */
         if (timeout && q->getter.streak > 1 && sr_queue_has_caught_up(q))
@@ -130,59 +155,78 @@ static HOT PyObject *take(Queue *self, struct timeout *timeout)
     return NULL;
 }
 
-static HOT PyObject *await_pieces(Queue *self, struct timeout *timeout)
+static HOT PyObject *await_item(Queue *self, struct timeout *timeout)
 {
-    PyObject *pieces;
-    while (!(pieces = take(self, timeout)) && !PyErr_Occurred() &&
+    PyObject *item;
+    while (!(item = take(self, timeout)) && !PyErr_Occurred() &&
            !queue_await(self, SR_QUEUE_ITEM, timeout)) {
     }
-    return pieces;
+    return item;
 }
 
-PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
+/* Returns the object of an item, which it steals. If it cannot be unpickled it is `spoilt`, and is
+ * dropped unless `keep_spoilt`. After any other exception it is kept for the next call. */
+static HOT PyObject *unpack(Holding *holding, struct unpacker *unpacker, PyObject *item,
+                            bool keep_spoilt, bool *spoilt)
 {
-    static const struct signature SIGNATURE = {"get", 0, 2, 2, {KEY_BLOCK, KEY_TIMEOUT}};
-    PyObject *values[] = {Py_True, Py_None}, *pieces;
-    struct timeout timeout;
-    if (((count || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
-        parse_blocking(values[0], values[1], &timeout) || !(pieces = await_pieces(self, &timeout)))
-        return NULL;
-    Holding *holding = self->holding;
-    PyObject *object = parcel_unpack(holding->helper, pieces);
-    if (!object && parcel_interrupted(holding->helper))
-        PyList_Insert(holding_undelivered(holding), 0, pieces);
-    parcel_settle(holding->helper);
-    Py_DECREF(pieces);
+    PyObject *object = PyTuple_CheckExact(item) ? Py_NewRef(PyTuple_GetItem(item, 0))
+                                                : parcel_unpack(unpacker, item);
+    *spoilt = !object && !unpacker_was_interrupted(unpacker);
+    if (!object && (keep_spoilt || !*spoilt))
+        PyList_Append(holding_undelivered(holding), item);
+    Py_DECREF(item);
     return object;
 }
 
-/* Unpacks items into `objects`, with their pieces in `taken`, and steals the first pieces. An item
- * that cannot be unpickled ends the list, and is kept for the next call unless it is the first.
- * After any other exception all are kept. */
-static int gather(Queue *self, PyObject *pieces, Py_ssize_t most, PyObject *taken,
-                  PyObject *objects)
+static void keep_object(Holding *holding, PyObject *object)
 {
+    PyObject *item = PyTuple_Pack(1, object);
+    if (item)
+        PyList_Append(holding_undelivered(holding), item);
+    Py_XDECREF(item);
+}
+
+/* Python runs a signal handler that is due as soon as a call returns, and drops the result if it
+ * raises. So a get runs the handlers itself, as its last step. One of them may close the queue, and
+ * therefore the get counts as a user until it has handed its item over or kept it. */
+PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    static const struct signature SIGNATURE = {"get", 0, 2, 2, {KEY_BLOCK, KEY_TIMEOUT}};
+    PyObject *values[] = {Py_True, Py_None}, *item;
+    struct timeout timeout;
+    if (((count || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
+        parse_blocking(values[0], values[1], &timeout) || !(item = await_item(self, &timeout)))
+        return NULL;
     Holding *holding = self->holding;
-    for (;;) {
-        PyObject *object =
-            PyList_Append(taken, pieces) ? NULL : parcel_unpack(holding->helper, pieces);
-        bool failed = !object || PyList_Append(objects, object);
-        bool spoilt = !object && !parcel_interrupted(holding->helper);
-        if (spoilt && Py_SIZE(objects)) {
-            PyErr_Clear();
-            PyList_Insert(holding_undelivered(holding), 0, pieces);
-        } else if (failed && !spoilt) {
-            PyList_SetSlice(holding_undelivered(holding), 0, 0, taken);
-        }
-        Py_XDECREF(object);
-        Py_DECREF(pieces);
-        if (failed || Py_SIZE(objects) == most)
-            return PyErr_Occurred() ? -1 : 0;
-        if (!(pieces = take(self, NULL))) {
-            PyErr_Clear(); /* nothing was taken, and the next call meets it again */
-            return 0;
-        }
+    struct unpacker unpacker = {.helper = holding->helper};
+    bool spoilt;
+    holding->users++;
+    PyObject *object = unpack(holding, &unpacker, item, false, &spoilt);
+    unpacker_finish(&unpacker, !object && !spoilt);
+    if (object && PyErr_CheckSignals()) {
+        keep_object(holding, object);
+        Py_CLEAR(object);
     }
+    holding_drop_user(holding);
+    return object;
+}
+
+/* Unpacks `item` and those after it into `objects`. One that cannot be unpickled ends the list, and
+ * is kept for the next call unless it is the first. */
+static int gather(Queue *self, PyObject *item, Py_ssize_t most, PyObject *objects)
+{
+    struct unpacker unpacker = {.helper = self->holding->helper};
+    bool failed, spoilt;
+    do {
+        PyObject *object = unpack(self->holding, &unpacker, item, Py_SIZE(objects), &spoilt);
+        failed = !object || PyList_Append(objects, object);
+        Py_XDECREF(object);
+    } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL)));
+    unpacker_finish(&unpacker, failed && !spoilt);
+    if (failed && !(spoilt && Py_SIZE(objects)))
+        return -1;
+    PyErr_Clear(); /* the next call meets it again */
+    return 0;
 }
 
 PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
@@ -194,12 +238,18 @@ PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
         parse_size(values[0], "count", 1, &most) || parse_blocking(Py_True, values[1], &timeout))
         return NULL;
-    PyObject *taken = PyList_New(0), *objects = taken ? PyList_New(0) : NULL;
-    PyObject *first = objects ? await_pieces(self, &timeout) : NULL;
-    if (!first || gather(self, first, most, taken, objects))
+    PyObject *objects = PyList_New(0), *first = objects ? await_item(self, &timeout) : NULL;
+    if (!first) {
+        Py_XDECREF(objects);
+        return NULL;
+    }
+    Holding *holding = self->holding;
+    holding->users++;
+    if (gather(self, first, most, objects) || PyErr_CheckSignals()) {
+        for (Py_ssize_t left = Py_SIZE(objects); left--;)
+            keep_object(holding, PyList_GetItem(objects, left));
         Py_CLEAR(objects);
-    if (first)
-        parcel_settle(self->holding->helper);
-    Py_XDECREF(taken);
+    }
+    holding_drop_user(holding);
     return objects;
 }

@@ -10,7 +10,7 @@
 #include "../segment/layout.h"
 
 #define SR_QUEUE_MAGIC UINT64_C(0x65756575715f7273) /* "sr_queue" */
-#define SR_QUEUE_VERSION 1
+#define SR_QUEUE_VERSION 2
 #define SR_QUEUE_NAME_PREFIX "shm_ring.queue."
 
 /* Written once, before anybody else can open the file. */
@@ -35,6 +35,8 @@ struct sr_queue_lane {
     _Alignas(64) _Atomic uint64_t first;
     /* Its last ticket, unless `tail` names this lane. Any putter may raise it. */
     _Atomic uint64_t last;
+    /* A chunk that its holder has linked, most often the last: a successor's search starts here. */
+    _Atomic uint64_t recent;
 };
 
 enum { SR_LANE_BITS = 12 };

@@ -42,7 +42,8 @@ static int find_last_chunk(struct sr_queue *q)
 {
     struct sr_queue_putter *p = &q->putter;
     _Atomic uint64_t *first = &q->header->lanes[p->lane].first;
-    for (uint64_t offset = atomic_load(first); offset;) {
+    uint64_t recent = atomic_load(&q->header->lanes[p->lane].recent);
+    for (uint64_t offset = sr_max(atomic_load(first), recent); offset;) {
         int status = sr_chunk_open(q, p->lane, offset, &p->view);
         if (status && status != SR_AGAIN)
             return status;
@@ -106,6 +107,7 @@ static int link_chunk(struct sr_queue *q, uint64_t capacity)
     /* [link] pairs with [follow]: `final` and the new chunk's header are visible before this. */
     atomic_store(p->view.chunk ? &p->view.chunk->next : &q->header->lanes[p->lane].first,
                  view.offset);
+    atomic_store(&q->header->lanes[p->lane].recent, view.offset);
     sr_chunk_close(q, p->lane, &p->view);
     p->view = view;
     p->written = p->read = p->petty = 0;
@@ -167,9 +169,12 @@ bool sr_queue_is_full(struct sr_queue *q)
 
 int sr_queue_reserve(struct sr_queue *q, uint64_t size, struct sr_region *region)
 {
+    return sr_queue_is_full(q) ? SHM_RING_TIMEOUT : sr_queue_reserve_again(q, size, region);
+}
+
+int sr_queue_reserve_again(struct sr_queue *q, uint64_t size, struct sr_region *region)
+{
     struct sr_queue_putter *p = &q->putter;
-    if (sr_queue_is_full(q))
-        return SHM_RING_TIMEOUT;
     int status = sr_os_holds(&p->lock) ? SHM_RING_OK : take_seat(q);
     if (status || (status = claim_room(q, sr_queue_frame_bytes(size))))
         return status;
@@ -189,13 +194,13 @@ static void record_last(const struct sr_queue *q, uint64_t tail)
     }
 }
 
-bool sr_queue_commit(struct sr_queue *q)
+static inline bool commit(struct sr_queue *q, bool is_bounded)
 {
     struct sr_queue_putter *p = &q->putter;
     struct sr_queue_frame *frame = sr_chunk_frame(&p->view, p->written);
     uint64_t tail = atomic_load(&q->header->tail);
     bool committed = false;
-    while (!committed && !is_full(q, tail)) {
+    while (!committed && !(is_bounded && is_full(q, tail))) {
         uint64_t ticket = (tail >> SR_LANE_BITS) + 1;
         if (lane_of(tail) != p->lane)
             record_last(q, tail);
@@ -210,6 +215,14 @@ bool sr_queue_commit(struct sr_queue *q)
     if (committed)
         sr_queue_ring(q, SR_QUEUE_ITEM);
     return committed;
+}
+
+bool sr_queue_commit(struct sr_queue *q) { return commit(q, true); }
+
+void sr_queue_commit_again(struct sr_queue *q)
+{
+    commit(q, false);
+    sr_queue_task_done(q); /* it was counted when it was first put */
 }
 
 void sr_queue_cool(struct sr_queue *q)

@@ -107,6 +107,11 @@ bool sr_queue_is_full(struct sr_queue *q); /* for a putter */
 bool sr_queue_commit(struct sr_queue *q);
 bool sr_queue_take(struct sr_queue *q, const struct sr_queue_item *item);
 
+/* The same two steps for an item that was taken and not used. It may go past `maxsize`, and it is
+ * no new task. */
+int sr_queue_reserve_again(struct sr_queue *q, uint64_t size, struct sr_region *region);
+void sr_queue_commit_again(struct sr_queue *q);
+
 /* Whether to leave a large item to the getter that is copying it. That holds only for a moment. */
 bool sr_queue_is_contested(struct sr_queue *q, const struct sr_queue_item *item);
 

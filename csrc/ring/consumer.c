@@ -23,6 +23,31 @@ int sr_consumer_damaged(const struct sr_consumer *c)
                       "a lane's cursor, length or ticket is out of range");
 }
 
+int sr_consumer_read_spilled(const struct sr_consumer *c, uint64_t size, struct sr_message *message)
+{
+    const struct sr_lane *lane = &c->heap[0].source->lane;
+    message->size = 0;
+    message->units = sr_spill_units(c->geometry);
+    message->is_spilled = true;
+    message->spilled = size ^ SR_FRAME_SPILLED;
+    if (c->geometry->plan.kind != SR_OBJECTS || message->spilled > SR_MAX_LANE_BYTES ||
+        message->units > lane->written - lane->read)
+        return sr_consumer_damaged(c);
+    return SHM_RING_OK;
+}
+
+void sr_consumer_restore_spilled(struct sr_consumer *c, uint64_t size)
+{
+    struct sr_frame *frame = (struct sr_frame *)sr_lane_slot(&c->heap[0].source->lane, c->geometry);
+    atomic_store(&frame->size, SR_FRAME_SPILLED | size);
+}
+
+void sr_consumer_free_spilled(struct sr_consumer *c)
+{
+    sr_consumer_restore_spilled(c, 0); /* first, so that no successor reads what was freed */
+    sr_spill_free(c->endpoint.segment, sr_consumer_head_lane(c));
+}
+
 static void sift_down(struct sr_consumer *c, uint32_t at)
 {
     struct sr_heap_entry entry = c->heap[at];
@@ -139,6 +164,8 @@ int sr_consumer_skip_to_latest(struct sr_consumer *c)
         struct sr_message message;
         if ((status = sr_consumer_head(c, &message)) || message.units >= left)
             break;
+        if (message.is_spilled)
+            sr_consumer_free_spilled(c);
         uint64_t units = c->geometry->framed ? message.units : sr_consumer_run(c, left - 1);
         sr_consumer_advance(c, units);
         left -= units;
@@ -224,8 +251,10 @@ int sr_consumer_wait(struct sr_consumer *c, int64_t deadline)
         return sr_consumer_damaged(c);
     if (status == SHM_RING_CLOSED && !sr_segment_finished(segment))
         atomic_store(last_end(c), (uint32_t)c->expect);
-    if (status == SHM_RING_PEER_DIED)
+    if (status == SHM_RING_PEER_DIED) {
         atomic_fetch_add(&sr_segment_block(segment, c->lost_seat)->seat.reported, 1);
+        sr_spill_free_if_orphaned(segment, c->lost_seat);
+    }
     if (status == SHM_RING_TIMEOUT)
         return sr_fail(status, "ring '%s' is empty", segment->name);
     return status;

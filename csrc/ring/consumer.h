@@ -16,6 +16,7 @@
 
 #include "../sync/endpoint.h"
 #include "lane.h"
+#include "spill.h"
 
 struct sr_source {
     struct sr_lane lane;
@@ -44,6 +45,8 @@ struct sr_consumer {
 struct sr_message {
     const char *data;
     uint64_t size, units;
+    bool is_spilled;  /* then `size` is 0; see spill.h */
+    uint64_t spilled; /* bytes, or 0 if a predecessor has taken them */
 };
 
 int sr_consumer_new(const struct sr_segment *segment, struct sr_endpoint **endpoint);
@@ -71,6 +74,21 @@ void sr_consumer_reorder(struct sr_consumer *c);
 
 int sr_consumer_damaged(const struct sr_consumer *c);
 
+/* Reads a frame whose length cannot be that of a message in the lane. */
+int sr_consumer_read_spilled(const struct sr_consumer *c, uint64_t size,
+                             struct sr_message *message);
+
+/* Takes the spilled object at the head and frees its memory. Its frame is yet to be passed. */
+void sr_consumer_free_spilled(struct sr_consumer *c);
+
+/* Undoes that, once `size` bytes have been written to the lane's area again. */
+void sr_consumer_restore_spilled(struct sr_consumer *c, uint64_t size);
+
+static inline uint32_t sr_consumer_head_lane(const struct sr_consumer *c)
+{
+    return (uint32_t)(c->heap[0].source - c->sources);
+}
+
 static inline bool sr_consumer_has_message(struct sr_consumer *c)
 {
     return c->heaped || sr_consumer_refresh(c);
@@ -94,14 +112,15 @@ static inline int sr_consumer_head(const struct sr_consumer *c, struct sr_messag
     const struct sr_lane *lane = &c->heap[0].source->lane;
     char *slot = sr_lane_slot(lane, g);
     if (!g->framed) {
-        *message = (struct sr_message){slot, g->unit_bytes, 1};
+        *message = (struct sr_message){.data = slot, .size = g->unit_bytes, .units = 1};
         return SHM_RING_OK;
     }
     struct sr_frame *frame = (struct sr_frame *)slot;
     uint64_t size = atomic_load_explicit(&frame->size, memory_order_relaxed);
-    *message = (struct sr_message){(char *)(frame + 1), size, sr_frame_units(size)};
+    *message = (struct sr_message){
+        .data = (char *)(frame + 1), .size = size, .units = sr_frame_units(size)};
     if (size > g->plan.capacity || message->units > lane->written - lane->read)
-        return sr_consumer_damaged(c);
+        return sr_consumer_read_spilled(c, size, message);
     return SHM_RING_OK;
 }
 

@@ -19,8 +19,11 @@ int sr_producer_new(const struct sr_segment *segment, struct sr_endpoint **endpo
     p->lane = sr_lane_open(segment, index, &sr_segment_block(segment, index)->written);
     p->consumer = sr_doorbell_of_reader(segment, 0);
     p->ticketed = p->geometry->plan.lanes > 1;
-    if (sr_lane_reclaim(&p->lane, p->geometry))
+    if (sr_lane_reclaim(&p->lane, p->geometry)) {
+        if (sr_producer_room(p) >= sr_spill_units(p->geometry))
+            sr_spill_free(segment, index);
         return SHM_RING_OK;
+    }
     sr_endpoint_leave(*endpoint, true);
     sr_endpoint_free(*endpoint);
     *endpoint = NULL;

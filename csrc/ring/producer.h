@@ -12,6 +12,7 @@
 
 #include "../sync/endpoint.h"
 #include "lane.h"
+#include "spill.h"
 
 struct sr_producer {
     struct sr_endpoint endpoint;

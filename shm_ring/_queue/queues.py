@@ -32,11 +32,12 @@ class Queue(_Native[T]):
 
     Args:
         maxsize: The most items that it holds. With 0 or less, `put` never waits.
+        ctx: Is not needed, and is taken because a subclass of multiprocessing's must pass one.
     """
 
-    _address: sharing.Address  # only while the queue has not been found
+    _arrival: sharing.Arrival  # only while the queue has not been found
 
-    def __init__(self, maxsize: int = 0) -> None:
+    def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         try:
             bound = 0 if maxsize <= 0 else operator.index(maxsize)
         except TypeError:
@@ -62,12 +63,27 @@ class Queue(_Native[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (type(self), sharing.send(self)), self.__getstate__()
 
+    def __getstate__(self) -> Any:
+        """Return a tuple, as multiprocessing's does, for a subclass to extend.
+
+        A subclass that has no `__getstate__` of its own gets its attributes carried in it.
+        """
+        if type(self).__getstate__ is not Queue.__getstate__:
+            return ({},)
+        state: Any = object.__getstate__(self)
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        return ((attributes or {}) | slots,)
+
+    def __setstate__(self, state: Any) -> None:
+        for name, value in state[0].items():
+            object.__setattr__(self, name, value)
+
     def __copy__(self) -> Self:
         return copy.deepcopy(self, {id(value): value for value in vars(self).values()})
 
     def _attach(self) -> None:
-        self._address.bind(self)
-        vars(self).pop("_address", None)
+        self._arrival.bind(self)
+        vars(self).pop("_arrival", None)
 
 
 class JoinableQueue(Queue[T]):
@@ -94,12 +110,12 @@ def _seconds(block: bool, timeout: float | None) -> float | None:
     return 0 if not block else timeout if timeout is None else max(timeout, 0)
 
 
-def _revive(kind: type[Queue[T]], source: sharing.Address | sharing.Inheritance) -> Queue[T]:
+def _revive(kind: type[Queue[T]], source: sharing.Arrival | sharing.Inheritance) -> Queue[T]:
     queue = kind.__new__(kind)
     if isinstance(source, sharing.Inheritance):
         source.bind(queue)
         return queue
-    queue._address = source
+    queue._arrival = source
     # An error while unpickling would hang a Pool, so the first use gets to raise it.
     with contextlib.suppress(SegmentError):
         queue._attach()

@@ -22,6 +22,7 @@ from .._transport import exit as _exit
 from . import native
 
 _LEAST_PAUSE = 0.01
+_MOST_UNCHECKED = 16  # pickles that are made between two looks, while few are kept
 
 _held: weakref.WeakValueDictionary[int, native.Holding] = weakref.WeakValueDictionary()
 
@@ -106,7 +107,19 @@ class _Posted(Reference):
     def __reduce__(self) -> tuple[Any, ...]:
         # Only now, when a `put` has noted it, and so can withdraw it if it is interrupted.
         _keeper.keep(self._address, self._twin)
-        return Address, tuple(self._address)
+        return Arrival, (self._address,)
+
+
+class Arrival:
+    """A queue that came in a pickle. It holds the queue from the moment that its sender may not."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._twin: native.Queue[Any] = native.Queue()
+
+    def bind(self, queue: "native.Queue[Any]") -> None:
+        self._address.bind(self._twin)
+        queue._bind(self._twin._hold())
 
 
 class _Keeper:
@@ -117,9 +130,12 @@ class _Keeper:
 
     def reset(self) -> None:
         self.kept: dict[Address, native.Queue[Any]] = {}
+        self._look_at = _MOST_UNCHECKED
         self._is_watching = False
 
     def keep(self, address: Address, twin: "native.Queue[Any]") -> None:
+        if len(self.kept) >= self._look_at:  # the thread's pause would cost too many descriptors
+            self._collect_all()
         self.kept[address] = twin
         if not self._is_watching:
             try:
@@ -134,13 +150,18 @@ class _Keeper:
         pause = _LEAST_PAUSE
         while True:
             time.sleep(pause)
-            arrived = [self._collect(address) for address in list(self.kept)]
+            arrived = self._collect_all()
             pause = _LEAST_PAUSE if any(arrived) else min(1.2 * pause, 1)
             pause = max(pause, len(arrived) / 5000)
             self._is_watching = False  # before the look, so that no newcomer is missed
             if not self.kept:
                 return
             self._is_watching = True
+
+    def _collect_all(self) -> list[bool]:
+        arrived = [self._collect(address) for address in list(self.kept)]
+        self._look_at = len(self.kept) + max(_MOST_UNCHECKED, len(self.kept) // 8)
+        return arrived
 
     def _collect(self, address: Address) -> bool:
         twin = self.kept.get(address)
@@ -183,7 +204,7 @@ _bequests: weakref.WeakKeyDictionary[native.Holding, _Bequest] = weakref.WeakKey
 
 
 def send(queue: "native.Queue[Any]") -> object:
-    """Return what unpickles as an `Address` or an `Inheritance`."""
+    """Return what unpickles as an `Arrival` or an `Inheritance`."""
     holding = queue._hold()
     if context.get_spawning_popen() is None:
         return _Posted(holding)

@@ -4,24 +4,25 @@ Objects are pickled with multiprocessing's reducers, but arrays and unshared ten
 """
 
 import pickle
+import socket
 import sys
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing import connection, reduction
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from . import tensors as _tensors
 from .convert import Array
 from .interrupts import is_from_handler
-from .references import Descriptor, Reference, Sent, fetched, keep_fetched, withdraw
-from .tensors import to_array, to_tensor
+from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
+from .tensors import Buffer, TensorReducer, to_array, to_tensor
 
 __all__ = [
     "dumps",
-    "fetched",
-    "interrupted",
+    "is_from_handler",
+    "kept",
     "loads",
+    "received",
     "tensor_type",
     "to_array",
     "to_tensor",
@@ -30,85 +31,82 @@ __all__ = [
 
 tensor_type: type | None = None  # set by the first tensor, so that the next can skip pickle
 
-_REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_REDUCERS = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
 class _Pickler(pickle.Pickler):
     references: list[Reference]
-    largest_tensor: float  # in bytes; a larger one goes by descriptor
+    tensors: TensorReducer | None = None
 
     def reducer_override(self, value: Any) -> Any:
         global tensor_type
         kind = type(value)
+        if kind is type:
+            return NotImplemented
         if kind is np.ndarray and not value.dtype.hasobject and value.itemsize:
             return _reduce_array(value)
-        if kind is Sent:
-            self.references.append(reference := Descriptor(value))
-            return reference.__reduce__()
+        if kind in _WITH_DESCRIPTORS:
+            return self._reduce_with_descriptor(value)
         if issubclass(kind, Reference):
-            self.references.append(value)
-        elif kind is not type and (torch := sys.modules.get("torch")):
-            if issubclass(kind, getattr(torch, "Tensor", ())):
-                tensor_type = torch.Tensor
-                if reduced := _tensors.reduce_tensor(value, self.largest_tensor):
-                    return reduced
-            elif kind is getattr(torch, "UntypedStorage", None):
-                return _tensors.reduce_storage(value, self.largest_tensor, self.references)
+            return self._reduce_reference(value)
+        if (torch := sys.modules.get("torch")) and (
+            issubclass(kind, getattr(torch, "Tensor", ()))
+            or kind is getattr(torch, "UntypedStorage", None)
+        ):
+            tensor_type = torch.Tensor
+            self.tensors = self.tensors or TensorReducer(self.references)
+            return self.tensors.reduce(value, _REDUCERS.get(kind))
         reducer = _REDUCERS.get(kind)
         return reducer(value) if reducer else NotImplemented
 
+    def _reduce_reference(self, reference: Reference) -> Any:
+        self.references.append(reference)
+        reduced: Any = reference.__reduce__()
+        return claimed_once(*reduced)
 
-class _StandIn(bytearray):
-    """For an array's memory, which pickle would make read-only on arrival if it is so here."""
+    def _reduce_with_descriptor(self, value: Any) -> Any:
+        """multiprocessing's reducers would leak their duplicate if a signal handler raised."""
+        if isinstance(value, Token):
+            return self._reduce_reference(Descriptor(value))
+        descriptor = Descriptor(value.fileno())
+        if isinstance(value, socket.socket):
+            rebuild = reduction._rebuild_socket  # type: ignore[attr-defined]
+            return rebuild, (descriptor, value.family, value.type, value.proto)
+        rebuild = connection.rebuild_connection  # type: ignore[attr-defined]
+        return rebuild, (descriptor, value.readable, value.writable)
 
-    array: Array
+
+_WITH_DESCRIPTORS = {Token, socket.socket, connection.Connection}
 
 
 def _reduce_array(array: Array) -> tuple[Any, ...]:
-    dtype, stand_in = array.dtype, _StandIn()
     order: Any = "F" if array.flags.fnc else "C"
-    stand_in.array = array.ravel(order)
-    name = dtype.char if dtype.isbuiltin == 1 else dtype
-    return np.ndarray, (array.shape, name, pickle.PickleBuffer(stand_in), 0, None, order)
+    buffer = Buffer()
+    buffer.array = array.ravel(order)
+    name = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
+    return np.ndarray, (array.shape, name, pickle.PickleBuffer(buffer), 0, None, order)
 
 
-def _dump(value: Any, references: list[Reference], largest_tensor: float) -> list[Any]:
+def dumps(value: Any, references: list[Reference]) -> bytes | list[Any]:
+    """Return a pickle, or a list of it and its buffers, and note what is held for the receiver."""
     chunks: list[bytes] = []
-    buffers: list[Array] = []
+    buffers: list[Buffer] = []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if isinstance(owner := memoryview(buffer).obj, _StandIn):
-            buffers.append(owner.array)
-        return not isinstance(owner, _StandIn)
+        if isinstance(owner := memoryview(buffer).obj, Buffer):
+            buffers.append(owner)
+        return not isinstance(owner, Buffer)
 
     pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, buffer_callback=is_in_band)
-    pickler.references, pickler.largest_tensor = references, largest_tensor
+    pickler.references = references
     pickler.dump(value)
-    return [b"".join(chunks), *buffers]
-
-
-def dumps(value: Any, room: int, references: list[Reference]) -> bytes | list[Any]:
-    """Return a pickle, or a list of it and its buffers, and note what is held for the receiver.
-
-    If that takes more than `room` bytes, the large tensors go by descriptor, and then all of them.
-    """
-    for largest_tensor in (room, room // 64, 0):
-        head, *buffers = pieces = _dump(value, references, largest_tensor)
-        size = len(head) + (17 + sum(8 + array.nbytes for array in buffers) if buffers else 0)
-        if size <= room or not (tensor_type and largest_tensor):
-            break
-        withdraw(references)
-    return pieces if buffers else head
+    if pickler.tensors:
+        pickler.tensors.fill_buffers()
+    head = b"".join(chunks)
+    return [head, *(buffer.array for buffer in buffers)] if buffers else head
 
 
 def loads(pieces: bytes | list[Any]) -> Any:
     if isinstance(pieces, bytes):
         return pickle.loads(pieces)
     return pickle.loads(pieces[0], buffers=pieces[1:])
-
-
-def interrupted(error: BaseException) -> bool:
-    """Say whether a signal handler raised this inside `loads`, which must then be run again."""
-    if verdict := is_from_handler(error):
-        keep_fetched()
-    return verdict

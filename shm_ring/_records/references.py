@@ -1,59 +1,98 @@
-"""What a sender holds until its message is received: descriptors, above all."""
+"""The parts of an object that go by reference: the sender holds something until they arrive.
+
+The sender withdraws them if their message is not sent. The receiver can claim each only once, so an
+unpickling that was interrupted keeps what it got for when it is run again.
+"""
 
 import _thread
-import functools
 import os
-from multiprocessing import resource_sharer
+from collections.abc import Callable
+from multiprocessing import reduction, resource_sharer
 from typing import Any
 
-Sent = resource_sharer.DupFd  # multiprocessing's token for a descriptor that waits in its sender
+from .. import _core
+
+Token = resource_sharer.DupFd  # multiprocessing's, for a descriptor that waits in its sender
+
+_sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+
+# What has been claimed, by its key. csrc/python/parcel.c empties a thread's part of `received` as
+# its call ends, and moves it to `kept` if the call was interrupted.
+received: dict[int, dict[Any, Any]] = {}
+kept: dict[Any, Any] = {}
 
 
 class Reference:
-    """A part of a pickle for which the sender holds something."""
+    """A part of a pickle for which the sender holds something.
+
+    The pickler notes it before it calls `__reduce__`. Whatever is first held there can therefore
+    be withdrawn, wherever a signal handler raises.
+    """
 
     def withdraw(self) -> None:
         """Let go of it, because the message was not sent."""
         raise NotImplementedError
 
 
-def withdraw(references: list[Reference]) -> None:
+def withdraw(references: list[Reference], error: BaseException | None = None) -> None:
     while references:
         references[-1].withdraw()
         references.pop()
 
 
+def claim(key: object, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Return `function(*arguments)`, or what that gave for this key in an interrupted call."""
+    own = received.setdefault(_thread.get_ident(), {})
+    if key not in own:
+        own[key] = kept[key] if key in kept else function(*arguments)
+    kept.pop(key, None)
+    return own[key]
+
+
+def claimed_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the reduction that calls `function` once, however often it is interrupted after."""
+    return claim, (os.urandom(16), function, arguments)
+
+
 class Descriptor(Reference):
-    def __init__(self, sent: Any) -> None:
-        self._address = sent._id
+    """It unpickles as multiprocessing's `DupFd` does: `detach()` returns the descriptor."""
+
+    _duplicate: _core.Descriptor | None = None
+    _address: tuple[Any, int] | None = None
+
+    def __init__(self, source: int | Token) -> None:
+        if isinstance(source, Token):
+            self._address = source._id  # type: ignore[attr-defined]
+        else:
+            self._duplicate = _core.Descriptor(source)
+
+    def _send(self, connection: Any, pid: int) -> None:
+        assert self._duplicate
+        reduction.send_handle(connection, self._duplicate.fileno(), pid)
 
     def withdraw(self) -> None:
-        waiting = resource_sharer._resource_sharer._cache  # type: ignore[attr-defined]
-        if entry := waiting.pop(self._address[1], None):
-            _, close = entry
-            close()
+        if self._address:
+            keys = [self._address[1]]
+        else:  # it may have been interrupted between its registration and the note of it
+            keys = [key for key, (send, _) in _sharer._cache.copy().items() if send == self._send]
+        for key in keys:
+            if entry := _sharer._cache.pop(key, None):
+                _, close = entry
+                close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _fetch, (self._address,)
-
-
-class _Owned(int):
-    """A descriptor that closes when dropped, by no Python code, which would swallow a signal."""
-
-    __del__ = property(functools.partial(functools.partial, os.close))
+        if self._duplicate:
+            self._address = _sharer.register(self._send, self._duplicate.close)
+        return _Fetch, (self._address,)
 
 
 class _Fetch:
-    """A descriptor on its way here.
-
-    The sender hands it over only once. So that is done in a thread, where no signal handler runs,
-    and an unpickling that was interrupted finds the same one when it is run again.
-    """
+    """A descriptor on its way here. It is fetched in a thread, where no signal handler runs."""
 
     def __init__(self, address: Any) -> None:
-        self._tokens = [Sent.__new__(Sent)]
+        self._tokens = [Token.__new__(Token)]
         self._tokens[0]._id = address  # type: ignore[attr-defined]
-        self._outcome: int | Exception | None = None
+        self._outcome: _core.Descriptor | Exception | None = None
         self._arrived = _thread.allocate_lock()
         self._arrived.acquire()
 
@@ -63,7 +102,11 @@ class _Fetch:
         except IndexError:  # the thread of an earlier attempt has it
             return
         try:
-            self._outcome = _Owned(token.detach())
+            descriptor = token.detach()
+            try:
+                self._outcome = _core.Descriptor(descriptor)
+            finally:
+                os.close(descriptor)
         except Exception as error:
             self._outcome = error
         self._arrived.release()
@@ -75,19 +118,4 @@ class _Fetch:
         if isinstance(self._outcome, Exception):
             raise self._outcome
         assert self._outcome is not None
-        return os.dup(self._outcome)
-
-
-fetched: dict[int, dict[Any, _Fetch]] = {}  # by each thread's call, which drops them as it ends
-_kept: dict[Any, _Fetch] = {}  # by calls that were interrupted
-
-
-def _fetch(address: Any) -> _Fetch:
-    own = fetched.setdefault(_thread.get_ident(), {})
-    fetch = own[address] = own.get(address) or _kept.get(address) or _Fetch(address)
-    _kept.pop(address, None)
-    return fetch
-
-
-def keep_fetched() -> None:
-    _kept.update(fetched.get(_thread.get_ident(), {}))
+        return os.dup(self._outcome.fileno())

@@ -131,4 +131,5 @@ _seated: set[weakref.ref[Endpoint]] = set()
 def _close_all() -> None:
     for ref in _seated.copy():
         if endpoint := ref():
-            endpoint.close()
+            # The consumer of a producer that crashed must not take its stream for complete.
+            endpoint._close(failed=isinstance(endpoint, _core.Producer) and _exit.is_failing())

@@ -24,7 +24,7 @@ DIRECTORY = "/dev/shm"
 SIDES = 4
 
 
-class Segment:
+class Segment(_core.ReleasedWhenDropped):
     """One mapping. In the creator it also owns the name, until `release()` or exit."""
 
     _creator_pid: int | None = None
@@ -103,14 +103,6 @@ class Segment:
             callback()
         self._creator_pid = None  # last, as all of the above may be done again
         _kept.discard(self)
-        self.__class__ = Segment
-
-
-class _Created(Segment):
-    """One that is yet to be released. No other has a __del__, which swallows a Ctrl-C."""
-
-    def __del__(self) -> None:
-        self.release()
 
 
 def _codec(core: _core.Segment, side: int, spec: Spec) -> _core.Codec:
@@ -218,7 +210,7 @@ def create(
             raise
         _sweep.now()
         core = _core.create(chosen, *plan)
-    segment = _Created(chosen, core)
+    segment = Segment(chosen, core)
     segment._creator_pid = os.getpid()
     _share(segment)
     if name is not None:

@@ -15,7 +15,8 @@ from .segment import Segment
 
 _ATTACHED = 1
 
-_created: weakref.WeakKeyDictionary[Segment, bool] = weakref.WeakKeyDictionary()  # is it named?
+# Whether each is named. A WeakKeyDictionary would swallow a Ctrl-C as a segment is dropped.
+_created: dict[weakref.ref[Segment], bool] = {}
 _closed: list[Segment] = []  # keeps those on which another process may still wait
 
 os.register_at_fork(after_in_child=_created.clear)
@@ -27,12 +28,12 @@ class _Visitor(Endpoint, _core.Consumer):
 
 
 def adopt(segment: Segment, *, is_named: bool) -> None:
-    _created[segment] = is_named
+    _created[weakref.ref(segment, _created.pop)] = is_named
     _exit.ensure(_at_exit, _exit.BEFORE_CHILDREN)
 
 
 def close(segment: Segment, failed: bool) -> None:
-    if segment in _created:
+    if weakref.ref(segment) in _created:
         if failed:
             _hang_up(segment, failed)
         _closed[:] = filter(_awaits_consumer, [*_closed, segment] if _children() else [])
@@ -66,6 +67,7 @@ def _at_exit() -> None:
     ruled out only if the ring has no chosen name and every child is one of its producers.
     """
     failed, children = _exit.is_failing(), _children()
-    for segment, is_named in list(_created.items()) if children else ():
-        if failed or (not is_named and children <= _producers(segment)):
+    for ref, is_named in list(_created.items()) if children else ():
+        segment = ref()
+        if segment and (failed or (not is_named and children <= _producers(segment))):
             _hang_up(segment, failed)

@@ -58,6 +58,37 @@ def test_a_queue_inside_a_queue_is_kept_until_it_arrives_and_no_longer():
     wait_until(lambda: files() <= before)
 
 
+def test_queues_that_have_arrived_are_let_go_as_others_are_sent():
+    outer, reply = Queue(), Queue()
+
+    def answer():
+        while True:
+            outer.get().close()
+            reply.put(None)
+
+    with running(answer):
+        before = files()
+        for _ in range(200):
+            outer.put(Queue())
+            reply.get(timeout=PATIENCE)
+            assert files() < before + 40
+
+
+def test_a_new_putter_does_not_visit_the_backlog():
+    def put(count):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        queue.put_many([bytes(20_000)] * count)
+        faults.put(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+        queue.close()
+
+    queue, faults = Queue(), Queue()
+    for count in 50, 1, 8000, 1:
+        with running(put, count) as putter:
+            assert succeeds(putter)
+    _, short, _, long = drain(faults)
+    assert long < short + 60
+
+
 def test_a_queue_that_could_not_be_sent_is_not_kept():
     outer = Queue(1)
     outer.put(0)

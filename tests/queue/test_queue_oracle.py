@@ -4,8 +4,10 @@ import doctest
 import inspect
 import multiprocessing
 import multiprocessing.queues
+import pickle
 import queue as standard
 import sys
+import threading
 import time
 import typing
 
@@ -215,6 +217,33 @@ def test_a_subclass_is_heard_by_the_nowait_calls_and_types_can_be_given():
     queue.put_nowait(2)
     assert queue.get() == 4
     assert typing.get_args(JoinableQueue[str]) == (str,) and Queue[int](1).empty()
+
+
+class Named(JoinableQueue):
+    def __init__(self, name):
+        super().__init__(2, ctx=multiprocessing.get_context())
+        self.name = name
+
+
+class NamedByItsOwnState(Named):
+    def __init__(self, name):
+        super().__init__(name)
+        self.lock = threading.Lock()
+
+    def __getstate__(self):
+        return (*super().__getstate__(), self.name)
+
+    def __setstate__(self, state):
+        super().__setstate__(state[:-1])
+        self.name = state[-1]
+
+
+@pytest.mark.parametrize("kind", [Named, NamedByItsOwnState])
+def test_a_subclass_that_was_written_for_multiprocessing_travels(kind):
+    queue = kind("results")
+    other = pickle.loads(pickle.dumps(queue))
+    other.put(other.name)
+    assert type(other) is kind and queue.get_nowait() == "results"
 
 
 def test_a_context_is_the_standard_one_with_other_queues(context):

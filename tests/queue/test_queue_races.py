@@ -22,7 +22,16 @@ from unpickling import Call, echo
 
 from shm_ring import Empty, Full, JoinableQueue, Queue, Timeout, _core
 
-from support import FORK, PATIENCE, alone, running, signal_at_each_point, succeeds, wait_until
+from support import (
+    FORK,
+    PATIENCE,
+    alone,
+    running,
+    signal_at_each_point,
+    signal_inside,
+    succeeds,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -212,6 +221,48 @@ def test_what_an_interrupted_getter_leaves_undelivered_goes_back(closes):
     for _ in got:
         queue.task_done()
     queue.join(timeout=0)
+
+
+@pytest.mark.parametrize("count", [None, 1, 9])
+def test_a_signal_that_comes_while_c_copies_loses_nothing(count):
+    queue = Queue()
+    queue.put_many([np.ones(9000), 1, 2])
+    for _ in range(2):
+        signal_inside(functools.partial(queue.get_many, count) if count else queue.get)
+    array, *rest = drain(queue)
+    assert array.sum() == 9000 and rest == [1, 2]
+
+
+def test_an_item_goes_back_to_a_full_queue_whose_handler_closed_it():
+    def close_and_raise(number, frame):
+        queue.close()
+        raise KeyboardInterrupt
+
+    def refill():
+        queue.put("second")
+        signal.raise_signal(signal.SIGUSR1)
+
+    def work():
+        signal.signal(signal.SIGUSR1, close_and_raise)
+        HOOKS.append(refill)
+        with pytest.raises(KeyboardInterrupt):
+            queue.get()
+        os._exit(0)
+
+    queue = Queue(1)
+    queue.put(Call(run_hook))
+    with running(work) as worker:
+        assert succeeds(worker)
+    assert [queue.get_nowait(), queue.get_nowait()] == ["second", "first"]
+
+
+HOOKS = []
+
+
+def run_hook():
+    for hook in HOOKS:
+        hook()
+    return "first"
 
 
 def logged(function):

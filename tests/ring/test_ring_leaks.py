@@ -136,11 +136,12 @@ def test_objects():
         out.put(MESSAGE)
         out.put_many([Unloadable(), {"a": 1}, Unloadable()])
         fails(TypeError, out.put_many, [MESSAGE, memoryview(BUFFER)])
-        fails(SpecError, out.put, bytes(2000))
         inp.get()
         fails(ValueError, next, inp)
         inp.get_many(9)
         fails(ValueError, inp.get_many, 9)
+        out.put(bytes(2000))
+        inp.get_many(9)
 
     with Ring(object, capacity=1000) as ring:
         out, inp = ring.producer(), ring.consumer()

@@ -9,9 +9,9 @@ import time
 import numpy as np
 import pytest
 
-from shm_ring import Closed, Misuse, NoSeat, Ring, SegmentError
+from shm_ring import Closed, Misuse, NoSeat, PeerDied, Ring, SegmentError
 
-from support import PATIENCE, python, unique_name
+from support import FORK, PATIENCE, python, running, succeeds, unique_name
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -34,6 +34,33 @@ def test_a_parent_that_never_read_can_exit_while_its_children_wait_in_put(inside
             {ending}
     """
     assert subprocess.run(python(code), capture_output=True, timeout=PATIENCE).returncode == status
+
+
+def test_a_producer_that_crashes_outside_a_with_block_has_died():
+    def crash(out):
+        out.put(1)
+        raise KeyError
+
+    with Ring(0) as ring, running(crash, ring.producer()), ring.consumer(expect=1) as inp:
+        assert inp.get(timeout=PATIENCE) == 1
+        with pytest.raises(PeerDied):
+            inp.get(timeout=PATIENCE)
+
+
+def test_a_put_that_returns_is_received_although_finish_overlaps_it():
+    def flood(out):
+        with contextlib.suppress(Closed):
+            while True:
+                out.put(0)
+                returned.value += 1
+
+    for _ in range(10):
+        returned = FORK.RawValue("q")
+        with Ring(0) as ring, running(flood, ring.producer()) as child, ring.consumer() as inp:
+            inp.get(timeout=PATIENCE)
+            ring.finish()
+            received = 1 + len(list(inp))
+            assert succeeds(child) and returned.value <= received <= returned.value + 1
 
 
 def test_a_parent_that_ends_well_leaves_a_late_consumer_its_turn():

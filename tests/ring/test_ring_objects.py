@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from shm_ring import Consumer, Full, Producer, Ring, SpecError
+from shm_ring import Consumer, Full, Producer, Ring
 
 from support import python, run, with_dev_shm
 
@@ -154,8 +155,8 @@ def test_a_put_that_fails_holds_no_descriptor(method):
                 assert out.put_many([end, end], timeout=0) == 0
             with pytest.raises(TypeError):
                 getattr(out, method)([end, (x for x in ())])
-            with pytest.raises(SpecError):
-                getattr(out, method)([end, bytes(5000)])
+            with pytest.raises(Full):
+                out.put([end, bytes(5000)], timeout=0)
         assert descriptors() <= before
 
 
@@ -230,13 +231,73 @@ class TestTensors:
         assert carried(torch.ones(999, 999)[:, 0]).untyped_storage().nbytes() == 999 * 4
 
     @pytest.mark.parametrize("sizes", [[9000], [10, 9000], [900] * 5, [30] * 80])
-    def test_tensors_that_do_not_fit_are_copied_and_go_by_descriptor(self, torch, sizes):
+    def test_tensors_that_are_larger_than_the_lane_go_by_value_too(self, torch, sizes):
         sent = [torch.ones(size) for size in sizes]
         with Ring(object, capacity=14000) as ring:
             ring.producer().put(sent)
             for tensor in sent:
                 assert not tensor.zero_().is_shared()
             assert [tensor.sum() for tensor in ring.consumer().get()] == sizes
+
+    @PATHS
+    @pytest.mark.parametrize(
+        "views",
+        [
+            lambda x: (x, x.detach()),
+            lambda x: (x[:2], x[2:]),
+            lambda x: (x.T, x[1], x[:, 1::2]),
+            lambda x: (x[1].view(dtype=x.bool().dtype)[3:], x[1:]),
+            lambda x: (x[0].expand(999, -1), x[:0], x.unfold(1, 3, 1)),
+        ],
+    )
+    def test_ties_and_strides_are_as_after_pickling(self, torch, wrap, views):
+        sent = views(torch.arange(24.0).reshape(4, 6))
+        (got,) = carried(wrap(sent))
+        torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=True)
+        assert len({tensor.untyped_storage().data_ptr() for tensor in got}) == 1
+
+    def test_views_of_a_large_tensor_send_no_more_than_keeps_their_ties(self, torch):
+        table = torch.arange(1e6).reshape(1000, 1000)
+        sent = [table[3], table[900], table[900, 5:], table[:500, 0][4:], table[4:500, 7]]
+        sent.append(table[10:800, 9:10].expand(-1, 50))
+        got = carried(sent)
+        torch.testing.assert_close(got, sent, rtol=0, atol=0)
+        assert max(tensor.untyped_storage().nbytes() for tensor in got) == 4000
+        got[1][5] = -1
+        assert got[2][0] == -1
+        row, column = carried([table[3], table[:, 7]])
+        row[7] = -1
+        assert column[3] == -1
+
+    @PATHS
+    @pytest.mark.parametrize("size", [0, 4, 9000])
+    @pytest.mark.parametrize("dtype", ["int64", "bfloat16"])
+    def test_a_tensor_can_be_resized_on_both_sides(self, torch, wrap, size, dtype):
+        sent = torch.ones(size, dtype=getattr(torch, dtype))
+        carried(sent)  # from now on a tensor can be plain
+        for tensor in sent, *carried(wrap(sent)):
+            assert tensor.resize_(20_000)[:size].eq(1).all()
+
+    def test_a_cuda_tensor_that_is_not_sent_is_withdrawn(self, torch):
+        """torch's own reducer runs, on a storage that counts its receivers as a CUDA one does."""
+        awaited = []
+
+        class Storage:
+            _untyped_storage = SimpleNamespace(device=torch.device("cuda"))
+            _weak_ref = torch.UntypedStorage(1)._weak_ref
+
+            def _share_cuda_(self):
+                awaited.append((b"counters", len(awaited)))
+                return 0, b"memory", 4, 0, *awaited[-1], b"event", False
+
+            def _release_ipc_counter(*counter, device):
+                awaited.remove(counter)
+
+        tensor = torch.ones(1, device="meta")
+        tensor._typed_storage = Storage
+        with Ring(object) as ring, pytest.raises(Exception, match="local object"):
+            ring.producer().put(tensor)  # whose reduction names the class above
+        assert not awaited and torch.multiprocessing.reductions.shared_cache.pop(b"memory")
 
     def test_a_tensor_outlives_its_sender(self, torch):
         code = """

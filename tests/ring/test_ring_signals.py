@@ -4,15 +4,18 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import os
 import signal
+import socket
 import sys
 
+import numpy as np
 import pytest
 from unpickling import Call, echo
 
 from shm_ring import Empty, Ring
 
-from support import signal_at_each_point
+from support import alone, segments, signal_at_each_point, signal_inside, wait_until
 
 KINDS = {"records": (0, float), "objects": (object, functools.partial(Call, echo))}
 
@@ -114,6 +117,18 @@ def handler_that_leaves(*arguments):
     sys.exit(1)
 
 
+def handler_that_leaves_no_trace(number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    del number, frame
+    raise TimeoutError
+
+
+class Job:
+    def __call__(self, *arguments):
+        del arguments
+        raise TimeoutError
+
+
 @pytest.mark.parametrize("receive", RECEIVES.values(), ids=RECEIVES)
 @pytest.mark.parametrize(
     ("handler", "kind"),
@@ -121,6 +136,9 @@ def handler_that_leaves(*arguments):
         (plain_handler, TimeoutError),
         (functools.partial(plain_handler), TimeoutError),
         (handler_that_leaves, SystemExit),
+        (handler_that_leaves_no_trace, TimeoutError),
+        (Job(), TimeoutError),
+        (Job().__call__, TimeoutError),
         (signal.default_int_handler, KeyboardInterrupt),
     ],
 )
@@ -141,3 +159,99 @@ def test_a_handlers_exception_costs_no_object_and_an_objects_own_only_itself(
         finally:
             signal.signal(signal.SIGUSR1, previous)
     assert got in ([0, "raised", None, 1, "raised", 2], ["raised", 0, None, 1, "raised", 2])
+
+
+def raise_in_other_words():
+    try:
+        signal.raise_signal(signal.SIGUSR1)
+    except TimeoutError as error:
+        raise ValueError("could not load") from error
+
+
+def call_the_handler_by_hand():
+    plain_handler(signal.SIGUSR1, None)
+
+
+def call_another_with_this_frame():
+    complain(signal.SIGUSR1, sys._getframe())
+
+
+def complain(number, frame):
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    ("function", "is_kept"),
+    [
+        (raise_in_other_words, True),
+        (call_the_handler_by_hand, False),
+        (call_another_with_this_frame, False),
+    ],
+)
+def test_only_what_a_handler_caused_keeps_an_object(function, is_kept):
+    previous = signal.signal(signal.SIGUSR1, plain_handler)
+    with Ring(object) as ring, ring.producer() as out, ring.consumer() as inp:
+        out.put_many([Call(function), "next"])
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:  # as in a program that drains its ring after Ctrl-C
+            with pytest.raises((ValueError, TimeoutError)):
+                inp.get()
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        assert drain(inp) == [None] * is_kept + ["next"]
+    signal.signal(signal.SIGUSR1, previous)
+
+
+FRAME = np.ones(1 << 20, np.uint8)
+COPIES = {
+    "get": lambda inp: inp.get,
+    "get_many": lambda inp: functools.partial(inp.get_many, 2),
+    "latest": lambda inp: functools.partial(inp.get, latest=True),
+    "next": lambda inp: inp.__next__,
+}
+
+
+@pytest.mark.parametrize("example", [FRAME, bytes, object], ids=["record", "bytes", "object"])
+@pytest.mark.parametrize("capacity", [1, 2 << 20])
+@pytest.mark.parametrize("call", COPIES.values(), ids=COPIES)
+def test_a_signal_that_comes_while_c_copies_loses_nothing(example, capacity, call):
+    if example is not object:
+        capacity = 1 if example is FRAME else 2 << 20
+    with Ring(example, capacity=capacity) as ring, ring.producer() as out:
+        with ring.consumer() as inp:
+            out.put(FRAME)
+            signal_inside(call(inp))
+        assert bytes(ring.consumer().get(timeout=0)) == FRAME.tobytes()
+
+
+def test_a_signal_that_comes_while_out_is_filled_loses_nothing():
+    with Ring(FRAME) as ring, ring.producer() as out, ring.consumer() as inp:
+        out.put(FRAME)
+        signal_inside(functools.partial(inp.get, out=FRAME * 0))
+        signal_inside(functools.partial(inp.get_many, 1, out=FRAME[None] * 0))
+        assert len(drain(inp)) == 1
+
+
+@pytest.mark.parametrize("make", [lambda: multiprocessing.Pipe()[0], socket.socket])
+@alone
+def test_an_interrupted_put_leaks_no_descriptor(make):
+    with Ring(object) as ring, ring.producer() as out, ring.consumer() as inp, make() as end:
+        out.put(end)
+        inp.get().close()
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in signal_at_each_point(lambda: out.put(end)):
+            for got in drain(inp):
+                got.close()
+        inp.get().close()
+        wait_until(lambda: len(os.listdir("/proc/self/fd")) <= before)
+
+
+def test_dropping_a_ring_swallows_no_signal():
+    rings = [Ring(0)]
+    name = f"shm_ring.{rings[0]._name}"
+
+    for interrupt in signal_at_each_point(rings.clear):
+        rings.clear()
+        assert interrupt and name not in segments()
+        rings.append(Ring(0))
+        name = f"shm_ring.{rings[0]._name}"
