@@ -1,6 +1,7 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, final
+from types import ModuleType
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, final
 
 import numpy as np
 
@@ -34,8 +35,10 @@ LOCK_UPDATE: int
 LOCK_UPDATE_QUEUE: int
 LAYOUT_VERSION: int
 NAME_PREFIX: str
+QUEUE_NAME_PREFIX: str
 
 _Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+_T = TypeVar("_T")
 _P = TypeVar("_P", bound=Pending)
 _Form: TypeAlias = tuple[int, int, tuple[list[Any], ...]]
 
@@ -346,3 +349,51 @@ class Batcher(Endpoint):
 
     def _adopt(self, posted: int, version: int = ..., /) -> None:
         """Note that this post is dealt with, and that replies now come from `version`."""
+
+def create_queue(maxsize: int, helper: ModuleType, /) -> Attachment: ...
+def adopt_queue(descriptor: int, identity: int, helper: ModuleType, /) -> Attachment:
+    """Take over the descriptor, whatever the result."""
+
+@final
+class Attachment:
+    def identify(self) -> tuple[int, int]:
+        """Return the queue's id, and its descriptor here."""
+
+    def issue_receipt(self) -> int: ...
+    def sign_receipt(self, receipt: int, /) -> None: ...
+    def collect_receipt(self, receipt: int, /) -> bool: ...
+    def finish(self) -> None:
+        """At exit: put back what was not delivered, and end this process's stream of puts."""
+
+    def _announce(self) -> tuple[object, int, int]:
+        """For an event loop that waits for room."""
+
+class Queue(Generic[_T]):
+    def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
+        """Copy an object into the queue. Raises `Full` if it stays full, or what pickling does."""
+
+    def put_nowait(self, obj: _T) -> None: ...
+    def put_many(self, items: Iterable[_T], *, timeout: float | None = None) -> int:
+        """Put each item, and return how many went in: fewer than all only if `timeout` passes."""
+
+    def get(self, block: bool = True, timeout: float | None = None) -> _T:
+        """Remove and return the oldest item. Raises `Empty` if there is none in time."""
+
+    def get_nowait(self) -> _T: ...
+    def get_many(self, count: int, *, timeout: float | None = None) -> list[_T]:
+        """Wait for one item, then take up to `count`."""
+
+    def qsize(self) -> int: ...
+    def empty(self) -> bool: ...
+    def full(self) -> bool: ...
+    def close(self) -> None:
+        """End this object's puts and gets. Other holders carry on."""
+
+    def _task_done(self) -> None: ...
+    def _join(self, timeout: float | None, /) -> None: ...
+    def _bind(self, attachment: Attachment, /) -> bool:
+        """Return False if the attachment has let go of its queue."""
+
+    def _attachment(self) -> Attachment: ...
+    def _announce(self) -> tuple[object, int, int] | None:
+        """For an event loop that waits for an item."""

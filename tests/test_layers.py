@@ -15,6 +15,7 @@ PYTHON_LAYERS = [
     "_core",
     "_checks _process",
     "_records",
+    "_objects",
     "_transport",
     "capi _queue serving vector",
     "sb3",

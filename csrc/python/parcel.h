@@ -7,7 +7,7 @@
  *
  * A parcel is a head, and then the memory of its large arrays, which is copied once on each side.
  * The head is a pickle. That of a small, plain value is made in C (plain.h), and any other by
- * `helper`: the module shm_ring._records.objects.
+ * `helper`: the module shm_ring._objects.data.
  *
  *     head
  *     PARCEL_TABLE | count | count sizes | head | buffer | buffer ...      (64 bits a number)

@@ -1,4 +1,4 @@
-/* _core.queues.Queue: its life, its waiting and its counts. Items move in queue_items.c. */
+/* _core.Queue: its life, its waiting and its counts. Items move in queue_items.c. */
 #include "queue.h"
 
 static PyObject *raise_closed(Queue *self)
@@ -7,57 +7,58 @@ static PyObject *raise_closed(Queue *self)
 }
 
 /* One whose unpickling could not find the queue tries again in its _attach(), which may raise. */
-static Holding *bound_holding(Queue *self)
+static Attachment *bound_attachment(Queue *self)
 {
-    if (!self->holding && !self->closed)
+    if (!self->attachment && !self->closed)
         Py_XDECREF(PyObject_CallMethod((PyObject *)self, "_attach", NULL));
-    if (!self->holding && !PyErr_Occurred())
+    if (!self->attachment && !PyErr_Occurred())
         raise_closed(self);
-    return PyErr_Occurred() ? NULL : self->holding;
+    return PyErr_Occurred() ? NULL : self->attachment;
 }
 
-Holding *queue_bind_slowly(Queue *self)
+Attachment *queue_bind_slowly(Queue *self)
 {
-    Holding *holding = bound_holding(self);
-    return holding && self->closed ? (Holding *)raise_closed(self) : holding;
+    Attachment *attachment = bound_attachment(self);
+    return attachment && self->closed ? (Attachment *)raise_closed(self) : attachment;
 }
 
-/* Returns False if the holding has let go of its queue. */
+/* Returns False if the attachment has let go of its queue. */
 static PyObject *bind(Queue *self, PyObject *argument)
 {
-    Holding *holding = (Holding *)argument;
-    if (!Py_IS_TYPE(argument, holding_type))
-        return PyErr_Format(PyExc_TypeError, "expected a Holding");
-    if (!self->holding && !self->closed && holding->core->segment.fd >= 0) {
-        self->holding = (Holding *)Py_NewRef(argument);
-        holding->users++;
+    Attachment *attachment = (Attachment *)argument;
+    if (!Py_IS_TYPE(argument, attachment_type))
+        return PyErr_Format(PyExc_TypeError, "expected an Attachment");
+    if (!self->attachment && !self->closed && attachment->core->segment.fd >= 0) {
+        self->attachment = (Attachment *)Py_NewRef(argument);
+        attachment->users++;
     }
-    return PyBool_FromLong(self->holding || self->closed);
+    return PyBool_FromLong(self->attachment || self->closed);
 }
 
-static PyObject *hold(Queue *self, PyObject *Py_UNUSED(ignored))
+static PyObject *get_attachment(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    return Py_XNewRef((PyObject *)queue_holding(self));
+    return Py_XNewRef((PyObject *)queue_attachment(self));
 }
 
 static PyObject *announce(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    return self->holding ? holding_announce(self->holding, SR_QUEUE_ITEM) : Py_NewRef(Py_None);
+    return self->attachment ? attachment_announce(self->attachment, SR_QUEUE_ITEM)
+                            : Py_NewRef(Py_None);
 }
 
 static PyObject *close_queue(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    bool was_open = self->holding && !self->closed;
+    bool was_open = self->attachment && !self->closed;
     self->closed = true;
     if (was_open)
-        holding_drop_user(self->holding);
+        attachment_drop_user(self->attachment);
     return Py_NewRef(Py_None);
 }
 
 static void dealloc(Queue *self)
 {
     Py_DECREF(close_queue(self, NULL));
-    Py_XDECREF((PyObject *)self->holding);
+    Py_XDECREF((PyObject *)self->attachment);
     free_object((PyObject *)self);
 }
 
@@ -88,35 +89,35 @@ static int raise_late(enum sr_queue_event event)
 
 int queue_await(Queue *self, enum sr_queue_event event, struct timeout *timeout)
 {
-    Holding *holding = self->holding;
-    struct sr_queue_waiter waiter = sr_queue_waiter(holding->core, event);
-    waiter.endpoint.backoff = holding->backoffs[event];
+    Attachment *attachment = self->attachment;
+    struct sr_queue_waiter waiter = sr_queue_waiter(attachment->core, event);
+    waiter.endpoint.backoff = attachment->backoffs[event];
     if (!timeout->deadline)
         timeout->deadline = sr_deadline(timeout->seconds);
     int status = SR_AGAIN;
     while (status == SR_AGAIN) {
-        if (PyErr_CheckSignals() || (event != SR_QUEUE_DONE && !queue_holding(self)))
+        if (PyErr_CheckSignals() || (event != SR_QUEUE_DONE && !queue_attachment(self)))
             return -1;
-        if (event == SR_QUEUE_ITEM && Py_SIZE(holding_undelivered(holding)))
+        if (event == SR_QUEUE_ITEM && Py_SIZE(attachment_undelivered(attachment)))
             return 0;
-        sr_queue_tidy(holding->core);
+        sr_queue_tidy(attachment->core);
         PyThreadState *thread = timeout->seconds == 0 ? NULL : PyEval_SaveThread();
         status = sr_queue_wait(&waiter, timeout->deadline);
         if (thread)
             PyEval_RestoreThread(thread);
     }
-    holding->backoffs[event] = waiter.endpoint.backoff;
+    attachment->backoffs[event] = waiter.endpoint.backoff;
     return status ? raise_late(event) : 0;
 }
 
 /* Returns the size, or -1 with an exception. */
 static int64_t count_items(Queue *self)
 {
-    Holding *holding = bound_holding(self);
-    if (!holding)
+    Attachment *attachment = bound_attachment(self);
+    if (!attachment)
         return -1;
-    struct sr_queue *q = holding->core;
-    uint64_t size = sr_queue_size(q) + (uint64_t)Py_SIZE(holding_undelivered(holding));
+    struct sr_queue *q = attachment->core;
+    uint64_t size = sr_queue_size(q) + (uint64_t)Py_SIZE(attachment_undelivered(attachment));
     if (!size)
         sr_queue_tidy(q);
     return (int64_t)sr_min(size, q->maxsize ? q->maxsize : INT64_MAX);
@@ -131,20 +132,20 @@ static PyObject *qsize(Queue *self, PyObject *Py_UNUSED(ignored))
 static PyObject *empty(Queue *self, PyObject *Py_UNUSED(ignored))
 {
     int64_t size = count_items(self);
-    return size < 0 ? NULL : PyBool_FromLong(!size && sr_queue_is_empty(self->holding->core));
+    return size < 0 ? NULL : PyBool_FromLong(!size && sr_queue_is_empty(self->attachment->core));
 }
 
 static PyObject *full(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    const struct sr_queue *q = bound_holding(self) ? self->holding->core : NULL;
+    const struct sr_queue *q = bound_attachment(self) ? self->attachment->core : NULL;
     return q ? PyBool_FromLong(q->maxsize && sr_queue_size(q) >= q->maxsize) : NULL;
 }
 
 static PyObject *task_done(Queue *self, PyObject *Py_UNUSED(ignored))
 {
-    if (!bound_holding(self))
+    if (!bound_attachment(self))
         return NULL;
-    return sr_queue_task_done(self->holding->core)
+    return sr_queue_task_done(self->attachment->core)
                ? Py_NewRef(Py_None)
                : PyErr_Format(PyExc_ValueError, "task_done() called too many times");
 }
@@ -152,7 +153,7 @@ static PyObject *task_done(Queue *self, PyObject *Py_UNUSED(ignored))
 static PyObject *join(Queue *self, PyObject *seconds)
 {
     struct timeout timeout;
-    if (parse_blocking(Py_True, seconds, &timeout) || !bound_holding(self) ||
+    if (parse_blocking(Py_True, seconds, &timeout) || !bound_attachment(self) ||
         queue_await(self, SR_QUEUE_DONE, &timeout))
         return NULL;
     return Py_NewRef(Py_None);
@@ -196,12 +197,12 @@ static PyMethodDef methods[] = {
     {"_join", METHOD(join), METH_O, NULL},
     {"_bind", METHOD(bind), METH_O, NULL},
     {"_announce", METHOD(announce), METH_NOARGS, NULL},
-    {"_hold", METHOD(hold), METH_NOARGS, NULL},
+    {"_attachment", METHOD(get_attachment), METH_NOARGS, NULL},
     {0},
 };
 
 static PyType_Slot slots[] = {
     {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
 
-PyType_Spec queue_spec = {"shm_ring._core.queues.Queue", sizeof(Queue), 0,
+PyType_Spec queue_spec = {"shm_ring._core.Queue", sizeof(Queue), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

@@ -1,8 +1,9 @@
-/* The module shm_ring._core.queues.
+/* _core.Queue and _core.Attachment.
  *
- * A Holding is all that one process has of one queue, and each Queue object there uses it. The GIL
- * is its lock: from reserve to commit, and from peek to take, a thread keeps the GIL and runs no
- * Python code. So no other thread, signal handler or fork ever finds it in the middle of either. */
+ * An Attachment is all that one process has of one queue, and each Queue object there uses it. The
+ * GIL is its lock: from reserve to commit, and from peek to take, a thread keeps the GIL and runs
+ * no Python code. So no other thread, signal handler or fork ever finds it in the middle of either.
+ */
 #ifndef SR_PYTHON_QUEUE_H
 #define SR_PYTHON_QUEUE_H
 
@@ -22,19 +23,19 @@ typedef struct {
     unsigned forks; /* sr_os_forks, in the process that took those */
     struct sr_backoff backoffs[SR_QUEUE_EVENTS];
     struct sr_endpoint pacer;
-} Holding;
+} Attachment;
 
 typedef struct {
     PyObject_HEAD
-    Holding *holding; /* NULL until it is bound */
+    Attachment *attachment; /* NULL until it is bound */
     bool closed;
 } Queue;
 
-extern PyTypeObject *holding_type;
-extern PyType_Spec holding_spec, queue_spec;
+extern PyTypeObject *attachment_type;
+extern PyType_Spec attachment_spec, queue_spec;
 bool add_queues(PyObject *module);
 
-static inline PyObject *holding_undelivered(Holding *self)
+static inline PyObject *attachment_undelivered(Attachment *self)
 {
     if (self->forks != sr_os_forks) {
         self->forks = sr_os_forks;
@@ -44,27 +45,27 @@ static inline PyObject *holding_undelivered(Holding *self)
 }
 
 /* Before it lets go: puts `undelivered` back into the queue, even if that is full. */
-void holding_put_back(Holding *self);
+void attachment_put_back(Attachment *self);
 
-static inline void holding_drop_user(Holding *self)
+static inline void attachment_drop_user(Attachment *self)
 {
     if (self->users == 1)
-        holding_put_back(self);
+        attachment_put_back(self);
     if (!--self->users)
         sr_queue_let_go(self->core);
 }
 
-/* The holding of an open queue, or NULL with an exception. Ask again after any Python code. */
-Holding *queue_bind_slowly(Queue *self);
+/* The attachment of an open queue, or NULL with an exception. Ask again after any Python code. */
+Attachment *queue_bind_slowly(Queue *self);
 
-static inline Holding *queue_holding(Queue *self)
+static inline Attachment *queue_attachment(Queue *self)
 {
-    return self->holding && !self->closed ? self->holding : queue_bind_slowly(self);
+    return self->attachment && !self->closed ? self->attachment : queue_bind_slowly(self);
 }
 
-/* An event loop waits on one thing for each object: on a Queue for an item, on its Holding for
+/* An event loop waits on one thing for each object: on a Queue for an item, on its Attachment for
  * room. */
-PyObject *holding_announce(Holding *self, enum sr_queue_event event);
+PyObject *attachment_announce(Attachment *self, enum sr_queue_event event);
 
 /* As multiprocessing reads them. */
 int parse_blocking(PyObject *block, PyObject *seconds, struct timeout *timeout);

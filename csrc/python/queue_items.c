@@ -4,14 +4,14 @@
 static HOT int send_parcel(Queue *self, const struct parcel *parcel, struct timeout *timeout)
 {
     for (;;) {
-        Holding *holding = queue_holding(self);
-        if (!holding)
+        Attachment *attachment = queue_attachment(self);
+        if (!attachment)
             return -1;
         struct sr_region region;
-        int status = sr_queue_reserve(holding->core, parcel->size, &region);
+        int status = sr_queue_reserve(attachment->core, parcel->size, &region);
         if (!status) {
             parcel_write(parcel, region, false);
-            if (sr_queue_commit(holding->core))
+            if (sr_queue_commit(attachment->core))
                 return 0;
         } else if (status != SHM_RING_TIMEOUT) {
             raise_status(status, ERROR_FULL);
@@ -23,9 +23,9 @@ static HOT int send_parcel(Queue *self, const struct parcel *parcel, struct time
 }
 
 /* Removes and returns the next of the undelivered items, or NULL if there is none. */
-static HOT PyObject *pop_undelivered(Holding *self)
+static HOT PyObject *pop_undelivered(Attachment *self)
 {
-    PyObject *undelivered = holding_undelivered(self);
+    PyObject *undelivered = attachment_undelivered(self);
     Py_ssize_t count = Py_SIZE(undelivered);
     if (!count)
         return NULL;
@@ -34,7 +34,7 @@ static HOT PyObject *pop_undelivered(Holding *self)
     return item;
 }
 
-static int put_back(Holding *self, PyObject *item)
+static int put_back(Attachment *self, PyObject *item)
 {
     struct parcel parcel = {0};
     int failed;
@@ -56,7 +56,7 @@ static int put_back(Holding *self, PyObject *item)
     return failed || status;
 }
 
-void holding_put_back(Holding *self)
+void attachment_put_back(Attachment *self)
 {
     PyObject *type, *error, *traceback, *item;
     PyErr_Fetch(&type, &error, &traceback);
@@ -75,12 +75,12 @@ PyObject *queue_put(Queue *self, PyObject *const *args, Py_ssize_t count, PyObje
     struct timeout timeout;
     struct parcel parcel;
     if (((count != 1 || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
-        !queue_holding(self) || parse_blocking(values[1], values[2], &timeout))
+        !queue_attachment(self) || parse_blocking(values[1], values[2], &timeout))
         return NULL;
     /* A put that is polled would else pickle each time, for nothing. */
-    if (sr_queue_is_full(self->holding->core) && queue_await(self, SR_QUEUE_ROOM, &timeout))
+    if (sr_queue_is_full(self->attachment->core) && queue_await(self, SR_QUEUE_ROOM, &timeout))
         return NULL;
-    PyObject *helper = self->holding->helper;
+    PyObject *helper = self->attachment->helper;
     int failed = parcel_pack(helper, values[0], &parcel) || send_parcel(self, &parcel, &timeout);
     parcel_free(helper, &parcel, !failed);
     return failed ? NULL : Py_NewRef(Py_None);
@@ -92,10 +92,10 @@ PyObject *queue_put_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
     static const struct signature SIGNATURE = {"put_many", 1, 1, 2, {KEY_ITEMS, KEY_TIMEOUT}};
     PyObject *values[] = {NULL, Py_None}, *items;
     struct timeout timeout;
-    if (parse_arguments(&SIGNATURE, args, count, names, values) || !queue_holding(self) ||
+    if (parse_arguments(&SIGNATURE, args, count, names, values) || !queue_attachment(self) ||
         parse_blocking(Py_True, values[1], &timeout) || !(items = parcel_list(values[0])))
         return NULL;
-    PyObject *helper = self->holding->helper;
+    PyObject *helper = self->attachment->helper;
     Py_ssize_t total = PyTuple_Size(items), packed = 0, sent = 0;
     struct parcel *parcels = PyMem_Calloc((size_t)total + 1, sizeof *parcels);
     int failed = parcels ? 0 : (PyErr_NoMemory(), -1);
@@ -129,15 +129,15 @@ static int stand_back(void)
  * none; and with no `timeout`, also for one that another getter is copying. */
 static HOT PyObject *take(Queue *self, struct timeout *timeout)
 {
-    for (Holding *holding; (holding = queue_holding(self));) {
-        struct sr_queue *q = holding->core;
-        PyObject *undelivered = pop_undelivered(holding);
+    for (Attachment *attachment; (attachment = queue_attachment(self));) {
+        struct sr_queue *q = attachment->core;
+        PyObject *undelivered = pop_undelivered(attachment);
         if (undelivered)
             return undelivered;
         /* Two items in a row mark a stream, which is worth pacing; a request and its reply do not.
          */
         if (timeout && q->getter.streak > 1 && sr_queue_has_caught_up(q))
-            sr_endpoint_pace(&holding->pacer);
+            sr_endpoint_pace(&attachment->pacer);
         struct sr_queue_item item;
         int status = sr_queue_peek(q, &item);
         if (status)
@@ -166,23 +166,23 @@ static HOT PyObject *await_item(Queue *self, struct timeout *timeout)
 
 /* Returns the object of an item, which it steals. If it cannot be unpickled it is `spoilt`, and is
  * dropped unless `keep_spoilt`. After any other exception it is kept for the next call. */
-static HOT PyObject *unpack(Holding *holding, struct unpacker *unpacker, PyObject *item,
+static HOT PyObject *unpack(Attachment *attachment, struct unpacker *unpacker, PyObject *item,
                             bool keep_spoilt, bool *spoilt)
 {
     PyObject *object = PyTuple_CheckExact(item) ? Py_NewRef(PyTuple_GetItem(item, 0))
                                                 : parcel_unpack(unpacker, item);
     *spoilt = !object && !unpacker_was_interrupted(unpacker);
     if (!object && (keep_spoilt || !*spoilt))
-        PyList_Append(holding_undelivered(holding), item);
+        PyList_Append(attachment_undelivered(attachment), item);
     Py_DECREF(item);
     return object;
 }
 
-static void keep_object(Holding *holding, PyObject *object)
+static void keep_object(Attachment *attachment, PyObject *object)
 {
     PyObject *item = PyTuple_Pack(1, object);
     if (item)
-        PyList_Append(holding_undelivered(holding), item);
+        PyList_Append(attachment_undelivered(attachment), item);
     Py_XDECREF(item);
 }
 
@@ -197,17 +197,17 @@ PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObje
     if (((count || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
         parse_blocking(values[0], values[1], &timeout) || !(item = await_item(self, &timeout)))
         return NULL;
-    Holding *holding = self->holding;
-    struct unpacker unpacker = {.helper = holding->helper};
+    Attachment *attachment = self->attachment;
+    struct unpacker unpacker = {.helper = attachment->helper};
     bool spoilt;
-    holding->users++;
-    PyObject *object = unpack(holding, &unpacker, item, false, &spoilt);
+    attachment->users++;
+    PyObject *object = unpack(attachment, &unpacker, item, false, &spoilt);
     unpacker_finish(&unpacker, !object && !spoilt);
     if (object && PyErr_CheckSignals()) {
-        keep_object(holding, object);
+        keep_object(attachment, object);
         Py_CLEAR(object);
     }
-    holding_drop_user(holding);
+    attachment_drop_user(attachment);
     return object;
 }
 
@@ -215,10 +215,10 @@ PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObje
  * is kept for the next call unless it is the first. */
 static int gather(Queue *self, PyObject *item, Py_ssize_t most, PyObject *objects)
 {
-    struct unpacker unpacker = {.helper = self->holding->helper};
+    struct unpacker unpacker = {.helper = self->attachment->helper};
     bool failed, spoilt;
     do {
-        PyObject *object = unpack(self->holding, &unpacker, item, Py_SIZE(objects), &spoilt);
+        PyObject *object = unpack(self->attachment, &unpacker, item, Py_SIZE(objects), &spoilt);
         failed = !object || PyList_Append(objects, object);
         Py_XDECREF(object);
     } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL)));
@@ -243,13 +243,13 @@ PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
         Py_XDECREF(objects);
         return NULL;
     }
-    Holding *holding = self->holding;
-    holding->users++;
+    Attachment *attachment = self->attachment;
+    attachment->users++;
     if (gather(self, first, most, objects) || PyErr_CheckSignals()) {
         for (Py_ssize_t left = Py_SIZE(objects); left--;)
-            keep_object(holding, PyList_GetItem(objects, left));
+            keep_object(attachment, PyList_GetItem(objects, left));
         Py_CLEAR(objects);
     }
-    holding_drop_user(holding);
+    attachment_drop_user(attachment);
     return objects;
 }

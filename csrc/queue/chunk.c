@@ -111,7 +111,7 @@ void sr_chunk_abandon(const struct sr_queue *q, const struct sr_chunk_view *view
 
 void sr_chunk_seal(const struct sr_queue *q, const struct sr_chunk_view *view)
 {
-    if (view->bytes <= SR_KEPT_CHUNK_BYTES)
+    if (view->bytes <= SR_KEPT_CHUNK_BYTES || !q->can_free)
         return;
     uint64_t write = atomic_load(&view->chunk->write);
     /* [seal] races with [claim]. Only an idle cursor can equal `read`, which has no state. */

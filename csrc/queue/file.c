@@ -73,6 +73,7 @@ static int hold(int fd, uint64_t id, struct sr_queue *q)
         return error == EAGAIN ? gone() : cannot("open", error);
     q->header = (struct sr_queue_header *)base;
     q->maxsize = identity.maxsize;
+    q->can_free = !sr_os_deallocate(fd, UINT64_C(1) << 62, 1); /* which is past any chunk */
     if (atomic_load(&q->header->abandoned))
         return gone();
     q->segment = (struct sr_segment){.header = &q->header->segment, .id = id, .fd = fd};
@@ -157,8 +158,16 @@ void sr_queue_free(struct sr_queue *q)
     free(q);
 }
 
-/* A receipt is a page of the file, which takes memory only between signing and collecting. */
-uint64_t sr_queue_issue_receipt(struct sr_queue *q) { return sr_queue_claim(q, sr_os_page_size()); }
+/* A receipt is a page of the file, which takes memory only between signing and collecting. Where
+ * no page can be freed, it is one byte. */
+uint64_t sr_queue_issue_receipt(struct sr_queue *q)
+{
+    uint64_t page = sr_os_page_size();
+    if (q->can_free || q->receipt_forks != sr_os_forks || ++q->last_receipt % page == 0)
+        q->last_receipt = sr_queue_claim(q, page);
+    q->receipt_forks = sr_os_forks;
+    return q->last_receipt;
+}
 
 void sr_queue_sign_receipt(struct sr_queue *q, uint64_t receipt)
 {
@@ -169,7 +178,7 @@ bool sr_queue_collect_receipt(struct sr_queue *q, uint64_t receipt)
 {
     char signature = 0;
     sr_os_read(q->segment.fd, &signature, 1, receipt);
-    if (signature)
+    if (signature && q->can_free)
         sr_os_deallocate(q->segment.fd, receipt, sr_os_page_size());
     return signature;
 }

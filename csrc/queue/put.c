@@ -82,6 +82,8 @@ static uint64_t plan_chunk(struct sr_queue *q, uint64_t need, bool outgrown)
     struct sr_queue_putter *p = &q->putter;
     uint64_t most = largest_chunk(q, need),
              before = p->view.chunk ? sr_chunk_capacity(&p->view) : 0;
+    if (!q->can_free)
+        return sr_max(need, outgrown ? 2 * before : 0);
     int64_t now = sr_os_now();
     /* Where a chunk can hold all of `maxsize`, to outgrow one is no sign of a backlog. */
     bool bounded = q->maxsize && q->maxsize <= most / need;
@@ -110,7 +112,7 @@ static int link_chunk(struct sr_queue *q, uint64_t capacity)
     atomic_store(&q->header->lanes[p->lane].recent, view.offset);
     sr_chunk_close(q, p->lane, &p->view);
     p->view = view;
-    p->written = p->read = p->petty = 0;
+    p->written = p->read = p->small_bytes = 0;
     return sr_chunk_fill(q, &view);
 }
 
@@ -132,10 +134,10 @@ static bool has_room(struct sr_queue_putter *p, uint64_t need)
 static bool is_oversized(struct sr_queue *q, uint64_t need)
 {
     struct sr_queue_putter *p = &q->putter;
-    if (p->view.bytes <= 4 * SMALL_CHUNK)
+    if (p->view.bytes <= 4 * SMALL_CHUNK || !q->can_free)
         return false;
-    p->petty = p->view.bytes > 4 * largest_chunk(q, need) ? p->petty + need : 0;
-    return p->petty > p->view.bytes / 4;
+    p->small_bytes = p->view.bytes > 4 * largest_chunk(q, need) ? p->small_bytes + need : 0;
+    return p->small_bytes > p->view.bytes / 4;
 }
 
 /* Makes the lane's last chunk busy, with room for `need` bytes. */

@@ -29,6 +29,8 @@
  * ticket is taken. A getter may also seal a drained chunk, by a swap that fails while the holder is
  * writing, and free its data; the holder then links a new one. So whatever is freed is never
  * written again, and it does no harm if a process that was stopped frees it late, or twice.
+ * Where the system cannot free a part of a file, as under gVisor, no chunk is sealed or replaced by
+ * a smaller one. A lane's chunk then doubles until it holds the largest backlog, and is kept.
  *
  * One thread at a time uses a `struct sr_queue`, but any number may wait on it and count. */
 #ifndef SR_QUEUE_H
@@ -59,7 +61,7 @@ struct sr_queue_putter {
     uint64_t written, read; /* its own cursor, and its cached copy of the other */
     uint64_t head;          /* cached */
     uint64_t staged;        /* bytes */
-    uint64_t petty;         /* bytes put since an item that needed a chunk as large as this */
+    uint64_t small_bytes;   /* bytes put since an item that needed a chunk as large as this */
     int64_t opened_at;
     bool warm;
 };
@@ -76,6 +78,9 @@ struct sr_queue_getter {
 struct sr_queue {
     struct sr_queue_header *header;
     uint64_t maxsize;
+    bool can_free;
+    uint64_t last_receipt;
+    unsigned receipt_forks;    /* sr_os_forks, in the process that issued it */
     struct sr_segment segment; /* its `fd` is -1 once the queue has been let go */
     struct sr_queue_putter putter;
     struct sr_queue_getter getter;

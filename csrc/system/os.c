@@ -156,9 +156,10 @@ int sr_os_allocate(int fd, uint64_t offset, uint64_t size)
     return 0;
 }
 
-void sr_os_deallocate(int fd, uint64_t offset, uint64_t size)
+int sr_os_deallocate(int fd, uint64_t offset, uint64_t size)
 {
-    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
+    int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    return fallocate(fd, mode, (off_t)offset, (off_t)size) ? errno : 0;
 }
 
 uint64_t sr_os_free_bytes(int fd)

@@ -39,7 +39,7 @@ void sr_os_close(int fd);
 int sr_os_facts(int fd, struct sr_file_facts *facts);
 int sr_os_resize(int fd, uint64_t size);
 int sr_os_allocate(int fd, uint64_t offset, uint64_t size);
-void sr_os_deallocate(int fd, uint64_t offset, uint64_t size);
+int sr_os_deallocate(int fd, uint64_t offset, uint64_t size); /* gVisor cannot */
 uint64_t sr_os_free_bytes(int fd);
 int sr_os_read(int fd, void *into, size_t size, uint64_t offset);
 int sr_os_write(int fd, const void *from, size_t size, uint64_t offset); /* within one page */

@@ -7,18 +7,19 @@ import operator
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .. import _core
 from .._checks import brief
 from .._errors import Empty, Full, SegmentError
 from .._transport.awaitable import _watcher
-from . import native, sharing
+from . import sharing
 
 T = TypeVar("T")
 
 if TYPE_CHECKING:
-    _Native = native.Queue
+    _Native = _core.Queue
 else:
 
-    class _Native(native.Queue):
+    class _Native(_core.Queue):
         __class_getitem__ = classmethod(GenericAlias)
 
 
@@ -47,7 +48,7 @@ class Queue(_Native[T]):
     async def aput(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """As `put`, without blocking the event loop. If it is cancelled, nothing was put."""
         attempt = functools.partial(self.put, obj, False)
-        await _watcher().retry(self._hold(), attempt, Full, _seconds(block, timeout))
+        await _watcher().retry(self._attachment(), attempt, Full, _seconds(block, timeout))
 
     async def aget(self, block: bool = True, timeout: float | None = None) -> T:
         """As `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
@@ -110,12 +111,9 @@ def _seconds(block: bool, timeout: float | None) -> float | None:
     return 0 if not block else timeout if timeout is None else max(timeout, 0)
 
 
-def _revive(kind: type[Queue[T]], source: sharing.Arrival | sharing.Inheritance) -> Queue[T]:
+def _revive(kind: type[Queue[T]], arrival: sharing.Arrival) -> Queue[T]:
     queue = kind.__new__(kind)
-    if isinstance(source, sharing.Inheritance):
-        source.bind(queue)
-        return queue
-    queue._arrival = source
+    queue._arrival = arrival
     # An error while unpickling would hang a Pool, so the first use gets to raise it.
     with contextlib.suppress(SegmentError):
         queue._attach()

@@ -158,9 +158,9 @@ class Ring(NamedHandle, Generic[T]):
 def _helper_of(segment: Segment) -> object:
     if segment.info.kind != _core.OBJECTS:
         return None
-    from .._records import objects
+    from .._objects import data
 
-    return objects
+    return data
 
 
 def _fitted(lane_bytes: int, lanes: int) -> int:

@@ -6,7 +6,7 @@ import os
 
 def memory(queue):
     """Return the bytes that its file takes."""
-    return os.fstat(queue._hold().identify()[1]).st_blocks * 512
+    return os.fstat(queue._attachment().identify()[1]).st_blocks * 512
 
 
 def files(pid="self"):

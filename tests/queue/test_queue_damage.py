@@ -6,8 +6,8 @@ import types
 
 import numpy as np
 
-from shm_ring._queue import native
-from shm_ring._records import objects
+from shm_ring import _core
+from shm_ring._objects import data
 
 SAMPLES = [
     (1, -300, 2**40, 0.5, None, True, "marker", b"bytes", (), (1,), "x" * 300),
@@ -21,10 +21,10 @@ def test_rubbish_in_an_item():
         raise ValueError("pickle itself is not under test")
 
     helper, rng, outcomes = types.ModuleType("helper"), random.Random(0), set()
-    vars(helper).update(vars(objects), loads=refuse, interrupted=lambda _: False)
+    vars(helper).update(vars(data), loads=refuse, is_from_handler=lambda *_: False)
     for sample in SAMPLES * 700:
-        queue = native.Queue()
-        queue._bind(holding := native.create(0, helper))
+        queue = _core.Queue()
+        queue._bind(holding := _core.create_queue(0, helper))
         queue.put(sample)
         descriptor = holding.identify()[1]
         chunk = os.fstat(descriptor).st_size - (1 << 15)

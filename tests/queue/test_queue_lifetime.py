@@ -13,9 +13,8 @@ import queue_actors
 from queue_actors import drain, files, memory
 from unpickling import Call
 
-from shm_ring import Empty, Full, NoSeat, Queue, SegmentError
-from shm_ring._queue import native
-from shm_ring._records import objects
+from shm_ring import Empty, Full, NoSeat, Queue, SegmentError, _core
+from shm_ring._objects import data
 
 from support import FORK, PATIENCE, python, run, running, succeeds, wait_until, with_dev_shm
 
@@ -122,7 +121,7 @@ def test_a_pickle_whose_sender_has_gone_finds_another_holder_or_raises_at_first_
 
 def test_an_unknown_layout_is_refused():
     queue = Queue()
-    os.pwrite(queue._hold().identify()[1], b"\x63", 8)
+    os.pwrite(queue._attachment().identify()[1], b"\x63", 8)
     code = """
         import pickle, sys, shm_ring
         try:
@@ -137,7 +136,7 @@ def test_an_unknown_layout_is_refused():
 
 def test_the_last_close_frees_what_was_never_read():
     queue = Queue()
-    watch = os.open(f"/proc/self/fd/{queue._hold().identify()[1]}", os.O_RDONLY)
+    watch = os.open(f"/proc/self/fd/{queue._attachment().identify()[1]}", os.O_RDONLY)
     queue.put(bytes(9 * MB))
     queue.close()
     assert os.fstat(watch).st_blocks * 512 < MB and queue.qsize() == 1
@@ -261,13 +260,13 @@ def test_putters_that_come_and_die_reuse_a_few_lanes():
 
 
 def test_the_putter_past_the_limit_is_refused_until_one_leaves():
-    """Each putter here has a holding of its own, as a process would."""
+    """Each putter here has an attachment of its own, as a process would."""
     if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 5000:
         pytest.skip("this needs 5,000 descriptors")
-    queue, putters = Queue(), [native.Queue() for _ in range(4096)]
-    identity, descriptor = queue._hold().identify()
+    queue, putters = Queue(), [_core.Queue() for _ in range(4096)]
+    identity, descriptor = queue._attachment().identify()
     for number, putter in enumerate(putters):
-        putter._bind(native.adopt(os.dup(descriptor), identity, objects))
+        putter._bind(_core.adopt_queue(os.dup(descriptor), identity, data))
         putter.put(number)
     with pytest.raises(NoSeat, match="4096 processes"):
         queue.put(4096)

@@ -1,15 +1,15 @@
-/* _core.queues.Holding: one process's hold on a queue. */
+/* _core.Attachment: all that one process has of one queue. */
 #include "queue.h"
 
 #include <structmember.h>
 
-PyTypeObject *holding_type;
+PyTypeObject *attachment_type;
 
 static PyObject *wrap(int status, struct sr_queue *core, PyObject *helper)
 {
     if (status)
         return raise_status(status, ERROR_TIMEOUT);
-    Holding *self = (Holding *)PyType_GenericAlloc(holding_type, 0);
+    Attachment *self = (Attachment *)PyType_GenericAlloc(attachment_type, 0);
     if (!self) {
         sr_queue_free(core);
         return NULL;
@@ -44,7 +44,7 @@ static PyObject *adopt(PyObject *Py_UNUSED(module), PyObject *args)
     return wrap(status, core, helper);
 }
 
-static void dealloc(Holding *self)
+static void dealloc(Attachment *self)
 {
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
@@ -54,18 +54,18 @@ static void dealloc(Holding *self)
     free_object((PyObject *)self);
 }
 
-static PyObject *identify(Holding *self, PyObject *Py_UNUSED(ignored))
+static PyObject *identify(Attachment *self, PyObject *Py_UNUSED(ignored))
 {
     const struct sr_segment *segment = &self->core->segment;
     return Py_BuildValue("Ki", (unsigned long long)segment->id, segment->fd);
 }
 
-static PyObject *issue_receipt(Holding *self, PyObject *Py_UNUSED(ignored))
+static PyObject *issue_receipt(Attachment *self, PyObject *Py_UNUSED(ignored))
 {
     return PyLong_FromUnsignedLongLong(sr_queue_issue_receipt(self->core));
 }
 
-static PyObject *sign_receipt(Holding *self, PyObject *number)
+static PyObject *sign_receipt(Attachment *self, PyObject *number)
 {
     uint64_t receipt = PyLong_AsUnsignedLongLong(number);
     if (PyErr_Occurred())
@@ -74,29 +74,29 @@ static PyObject *sign_receipt(Holding *self, PyObject *number)
     return Py_NewRef(Py_None);
 }
 
-static PyObject *collect_receipt(Holding *self, PyObject *number)
+static PyObject *collect_receipt(Attachment *self, PyObject *number)
 {
     uint64_t receipt = PyLong_AsUnsignedLongLong(number);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(sr_queue_collect_receipt(self->core, receipt));
 }
 
-static PyObject *finish(Holding *self, PyObject *Py_UNUSED(ignored))
+static PyObject *finish(Attachment *self, PyObject *Py_UNUSED(ignored))
 {
-    holding_put_back(self);
+    attachment_put_back(self);
     sr_queue_cool(self->core);
     return Py_NewRef(Py_None);
 }
 
-PyObject *holding_announce(Holding *self, enum sr_queue_event event)
+PyObject *attachment_announce(Attachment *self, enum sr_queue_event event)
 {
     struct sr_doorbell bell = sr_queue_waiter(self->core, event).endpoint.bell;
     return Py_BuildValue("OKI", self, (unsigned long long)(uintptr_t)bell.futex,
                          sr_doorbell_announce(&bell));
 }
 
-static PyObject *announce(Holding *self, PyObject *Py_UNUSED(ignored))
+static PyObject *announce(Attachment *self, PyObject *Py_UNUSED(ignored))
 {
-    return holding_announce(self, SR_QUEUE_ROOM);
+    return attachment_announce(self, SR_QUEUE_ROOM);
 }
 
 static PyMethodDef methods[] = {
@@ -110,24 +110,21 @@ static PyMethodDef methods[] = {
 };
 
 static PyMemberDef fields[] = {
-    {"__weaklistoffset__", T_PYSSIZET, offsetof(Holding, weak_references), READONLY, NULL}, {0}};
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Attachment, weak_references), READONLY, NULL}, {0}};
 
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_tp_members, fields}, {0}};
 
-PyType_Spec holding_spec = {"shm_ring._core.queues.Holding", sizeof(Holding), 0,
-                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+PyType_Spec attachment_spec = {"shm_ring._core.Attachment", sizeof(Attachment), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
 
-bool add_queues(PyObject *core)
+bool add_queues(PyObject *module)
 {
-    static PyMethodDef functions[] = {
-        {"create", create, METH_VARARGS, NULL}, {"adopt", adopt, METH_VARARGS, NULL}, {0}};
-    PyObject *module = PyModule_New("shm_ring._core.queues");
-    bool added = module && (holding_type = add_type(module, &holding_spec, NULL)) &&
-                 add_type(module, &queue_spec, NULL) &&
-                 !PyModule_AddStringConstant(module, "NAME_PREFIX", SR_QUEUE_NAME_PREFIX) &&
-                 !PyModule_AddFunctions(module, functions) &&
-                 !PyModule_AddObjectRef(core, "queues", module);
-    Py_XDECREF(module);
-    return added;
+    static PyMethodDef functions[] = {{"create_queue", create, METH_VARARGS, NULL},
+                                      {"adopt_queue", adopt, METH_VARARGS, NULL},
+                                      {0}};
+    return (attachment_type = add_type(module, &attachment_spec, NULL)) &&
+           add_type(module, &queue_spec, NULL) &&
+           !PyModule_AddStringConstant(module, "QUEUE_NAME_PREFIX", SR_QUEUE_NAME_PREFIX) &&
+           !PyModule_AddFunctions(module, functions);
 }

@@ -1,4 +1,4 @@
-"""The Python half of how objects travel. csrc/python/parcel.h is the other, and calls these names.
+"""The codec for data. csrc/python/parcel.h is its other half, and calls these names.
 
 Objects are pickled with multiprocessing's reducers, but arrays and unshared tensors go by value.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .convert import Array
+from .._records.convert import Array
 from .interrupts import is_from_handler
 from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
 from .tensors import Buffer, TensorReducer, to_array, to_tensor

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .convert import Array
+from .._records.convert import Array
 from .references import Descriptor, Reference, claimed_once
 
 _BYTE = np.dtype(np.uint8)

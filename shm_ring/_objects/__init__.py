@@ -1,0 +1,1 @@
+"""How Python objects travel between processes. Records of a fixed layout are in `_records`."""
