@@ -40,11 +40,6 @@ from ._transport.channel import Channel
 from ._transport.client import Client, Pending
 from ._transport.ring import Consumer, Producer, Ring
 
-# Pickles hold module names, and these are the ones in pickles from release 0.1.0.
-for _name in "handle", "ring", "channel", "client", "batcher":
-    _sys.modules[f"shm_ring._{_name}"] = _sys.modules[f"shm_ring._transport.{_name}"]
-_sys.modules["shm_ring._tree"] = _sys.modules["shm_ring._records.tree"]
-
 # The names that cost an actor nothing until they are used, each with its module.
 _LAZY = {
     "serve": ".serving.owner._serve",

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import pickle
 import re
 
 import shm_ring
@@ -29,7 +28,6 @@ SERVING_LAYERS = [
     "backends",
     "batcher",
     "owner",
-    "_server",
 ]
 PUBLIC = """
     Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Misuse NoSeat
@@ -101,24 +99,3 @@ def test_importing_it_imports_nothing_heavy():
         print(*{"torch", "gymnasium", "asyncio"} & set(sys.modules))
     """
     assert run(python(script)).stdout == "\n"
-
-
-def test_a_handle_that_was_pickled_under_the_first_releases_module_names():
-    modules = {
-        "_transport.handle": "_handle",
-        "_transport.ring": "_ring",
-        "owner._server": "_server",
-    }
-
-    def as_released(handle):
-        data = pickle.dumps(handle, protocol=0)
-        for now, then in modules.items():
-            data = data.replace(now.encode(), then.encode())
-        assert b"\nshm_ring._handle\n" in b"\n" + data[1:] and b"_transport" not in data
-        return pickle.loads(data)
-
-    with shm_ring.Ring(0) as ring:
-        as_released(ring.producer()).put(5)
-        assert as_released(ring).consumer().get() == 5
-    with shm_ring.serve(abs, example=0, backend="numpy", in_process=True) as server:
-        assert as_released(server).client()(-2) == 2

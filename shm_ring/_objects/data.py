@@ -34,7 +34,7 @@ tensor_type: type | None = None  # set by the first tensor, so that the next can
 _REDUCERS = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     references: list[Reference]
     tensors: TensorReducer | None = None
 
@@ -79,6 +79,15 @@ class _Pickler(pickle.Pickler):
 _WITH_DESCRIPTORS = {Token, socket.socket, connection.Connection}
 
 
+class Wrapped:
+    """An item that names its own pickler. Only its `value` travels."""
+
+    pickler: type[Pickler]
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def _reduce_array(array: Array) -> tuple[Any, ...]:
     order: Any = "F" if array.flags.fnc else "C"
     buffer = Buffer()
@@ -97,7 +106,8 @@ def dumps(value: Any, references: list[Reference]) -> bytes | list[Any]:
             buffers.append(owner)
         return not isinstance(owner, Buffer)
 
-    pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, buffer_callback=is_in_band)
+    kind, value = (value.pickler, value.value) if isinstance(value, Wrapped) else (Pickler, value)
+    pickler = kind(SimpleNamespace(write=chunks.append), 5, buffer_callback=is_in_band)
     pickler.references = references
     pickler.dump(value)
     if pickler.tensors:

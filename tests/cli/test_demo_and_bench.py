@@ -19,8 +19,7 @@ COMMAND = [sys.executable, "-m", "shm_ring"]
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_demo_reports_its_figures(device):
-    for package in "gymnasium", "cloudpickle":  # `make gpu` may have to do without
-        pytest.importorskip(package)
+    pytest.importorskip("gymnasium")  # `make gpu` may have to do without
     done = run([*COMMAND, "demo", "--actors", 3, "--seconds", 1.1, "--device", device])
     assert done.stderr == ""
     for label in "steps/s", "mean batch size", "latency  p50", "total memory":

@@ -12,7 +12,7 @@ from test_transport_examples import Job, numbers, run_example
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    for package in "gymnasium", "cma", "cloudpickle":  # `make gpu` may have to do without
+    for package in "gymnasium", "cma":  # `make gpu` may have to do without
         pytest.importorskip(package)
     return request.param
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -16,8 +15,6 @@ from support import PATIENCE
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 DEVICES = ("cpu", CUDA)
 DRIVER = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.driver])
-# For a model that a batcher process cannot import. `make gpu` may have to do without.
-by_value = pytest.mark.skipif(not find_spec("cloudpickle"), reason="it needs cloudpickle")
 ROW = np.zeros(4, np.float32)
 
 

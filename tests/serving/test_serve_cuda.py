@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from serving import actors
-from serving.models import DEVICES, DRIVER, ROW, assert_close, by_value, threaded, two_of
+from serving.models import DEVICES, DRIVER, ROW, assert_close, threaded, two_of
 
 import shm_ring
 from shm_ring.serving.backends import _cuda_stage
@@ -190,7 +190,6 @@ CONTEXTS = """
 """
 
 
-@by_value
 @pytest.mark.parametrize("device", ["cpu", DRIVER])
 def test_one_context_per_batcher_and_none_in_the_owner_or_actors(device):
     devices = two_of(device) if device == "cuda" else ["cpu"]
@@ -308,7 +307,6 @@ def test_graphs_are_captured_again_after_a_load_that_rebinds_or_else_it_is_refus
         assert policy.version == 1
 
 
-@by_value
 @pytest.mark.parametrize("device", DEVICES)
 def test_start_up_with_a_default_device_a_generator_and_cudnn_named_in_main(device):
     script = """

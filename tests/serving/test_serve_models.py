@@ -15,7 +15,6 @@ from serving.models import (
     Gate,
     assert_close,
     batchers,
-    by_value,
     column,
     local,
     mlp,
@@ -139,7 +138,6 @@ def test_an_unpicklable_model_names_the_ways_out_and_works_in_process():
         assert not batchers()
 
 
-@by_value
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_function_brings_its_tensors_to_the_batchers_device(device):
     net = mlp()

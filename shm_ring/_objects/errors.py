@@ -1,0 +1,120 @@
+"""An exception on its way from another process.
+
+A `Failure` brings it back with its own type. A reply in a channel has little room, and may be read
+from C, so it gets only the text, from `describe`, and raises `RemoteError`.
+"""
+
+import contextlib
+import pickle
+from typing import Any, NamedTuple, Self
+
+from .. import _core
+from .._errors import RemoteError
+
+
+def _trace(error: BaseException) -> str:
+    import traceback  # here, so that each actor is that much smaller
+
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def describe(error: BaseException) -> bytes:
+    """Return the traceback, with its middle cut out if it is too long for a reply."""
+    import traceback
+
+    if not isinstance(error, BaseException):
+        raise TypeError(f"error must be an exception, got {type(error).__name__}")
+    summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0][:500]
+    text = f"{summary}\n\nIn the batcher:\n{_trace(error)}"
+    data = text.replace("\0", "\\0").encode(errors="backslashreplace")
+    half = _core.ERROR_BYTES // 2 - 8
+    return data if len(data) <= 2 * half else data[:half] + b"\n[...]\n" + data[-half:]
+
+
+def force_attribute(error: BaseException, name: str, value: Any) -> None:
+    """Set it although the exception may be a frozen dataclass."""
+    BaseException.__setattr__(error, name, value)
+
+
+def _builtin(kind: type) -> Any:
+    return next(
+        c for c in kind.__mro__ if c.__module__ == "builtins" and issubclass(c, BaseException)
+    )
+
+
+class Failure(NamedTuple):
+    """Many exceptions do not survive pickling, so this holds what can stand in for one."""
+
+    whole: bytes | None
+    kind: bytes | None
+    args: bytes | None
+    attributes: dict[str, bytes | None]
+    group: tuple[str, list[Any]] | None  # of an exception group: its message and its failures
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        if (message := _try_str(error)) is None:
+            message = type(error).__name__
+        state: Any = object.__getstate__(error)
+        named = vars(error) | (state[1] if isinstance(state, tuple) else {})  # with its slots
+        attributes = {name: _try_dumps(value) for name, value in named.items()}
+        arguments = _builtin(type(error)).__reduce__(error)[1]  # an OSError's file is not in `args`
+        whole, kind, args = map(_try_dumps, (error, type(error), arguments))
+        group = None
+        if isinstance(error, BaseExceptionGroup):
+            group = error.message, [cls.of(member) for member in error.exceptions]
+        return cls(whole, kind, args, attributes, group, message, _trace(error))
+
+    def revive(self, place: str) -> BaseException:
+        """Return the exception, with its traceback in a note that begins with `place`."""
+        error = self.rebuild()
+        notes = getattr(error, "__notes__", ())
+        force_attribute(error, "__notes__", [*notes, f"{place}:\n{self.trace}"])
+        return error
+
+    def rebuild(self) -> BaseException:
+        kind = _try_loads(self.kind)
+        whole: BaseException = _try_loads(self.whole)
+        if type(whole) is kind and _try_str(whole) == self.message:
+            return whole
+        try:
+            error = self._assemble(kind)
+            if _try_str(error) is None:  # its text needs an attribute that did not pickle
+                members = {"__str__": lambda _: self.message, "__module__": kind.__module__}
+                error = self._assemble(type(kind.__name__, (kind,), members))
+        except (TypeError, AttributeError):
+            return RemoteError(self.message)
+        return error
+
+    def _assemble(self, kind: type) -> BaseException:
+        """Without its constructor, which may not take its own `args`."""
+        args = _try_loads(self.args) or (self.message,)
+        if self.group:
+            args = self.group[0], [member.rebuild() for member in self.group[1]]
+        base = _builtin(kind)
+        error: BaseException = base.__new__(kind, *args)
+        base.__init__(error, *args)
+        for name, data in self.attributes.items():
+            force_attribute(error, name, _try_loads(data))
+        return error
+
+
+def _try_str(error: BaseException) -> str | None:
+    with contextlib.suppress(Exception):
+        return str(error)
+    return None
+
+
+def _try_dumps(value: Any) -> bytes | None:
+    from .code import dumps_to_owner  # here, as a batcher of a channel never needs it
+
+    with contextlib.suppress(Exception):
+        return dumps_to_owner(value)
+    return None
+
+
+def _try_loads(data: bytes | None) -> Any:
+    with contextlib.suppress(Exception):
+        return data and pickle.loads(data)
