@@ -70,7 +70,17 @@ static HOT PyObject *copy_bytes(const struct sr_message *message)
 /* An object that cannot be unpickled is `spoilt`: it raises once, and blocks none behind it. */
 static PyObject *unpickle(struct unpacker *unpacker, const char *data, uint64_t size, bool *spoilt)
 {
-    PyObject *pieces = parcel_read(sr_region_whole(data, size), true);
+    struct sr_region region = sr_region_whole(data, size);
+    PyObject *pieces;
+    if (size < LONG_COPY_BYTES) {
+        pieces = parcel_read(region, NULL, true);
+    } else {
+        PyObject *sizes = parcel_tensor_sizes(region);
+        PyObject *tensors = sizes ? unpacker_call(unpacker, ALLOCATE, sizes) : NULL;
+        pieces = PyErr_Occurred() ? NULL : parcel_read(region, tensors, true);
+        Py_XDECREF(sizes);
+        Py_XDECREF(tensors);
+    }
     PyObject *object = pieces ? parcel_unpack(unpacker, pieces) : NULL;
     *spoilt = pieces && !object && !unpacker_was_interrupted(unpacker);
     Py_XDECREF(pieces);

@@ -12,9 +12,8 @@ static PyObject *get_signal;
 bool intern_members(void)
 {
     static const char *const NAMES[MEMBERS] = {
-        "dumps",     "loads", "withdraw",    "is_from_handler",
-        "received",  "kept",  "tensor_type", "to_array",
-        "to_tensor", "put",   "get"};
+        "dumps",       "loads",    "withdraw",  "is_from_handler", "received", "kept",
+        "tensor_type", "to_array", "to_tensor", "allocate",        "put",      "get"};
     for (int i = 0; i < MEMBERS; i++)
         if (!(members[i] = PyUnicode_InternFromString(NAMES[i])))
             return false;
@@ -37,7 +36,24 @@ static char *data_of(PyObject *piece)
                                      : PyArray_BYTES((PyArrayObject *)piece);
 }
 
-/* Puts the table in front of a list of pieces. A size's low bit marks bytes, and not an array. */
+/* An entry of the table is a size, and then two bits that say what the piece is. */
+enum piece_kind { PIECE_ARRAY, PIECE_BYTES, PIECE_TENSOR, PIECE_KINDS = 4 };
+
+static enum piece_kind kind_of(PyObject *piece)
+{
+    if (PyBytes_CheckExact(piece))
+        return PIECE_BYTES;
+    if (size_of(piece) < LONG_COPY_BYTES)
+        return PIECE_ARRAY;
+    while (PyArray_Check(piece) && PyArray_BASE((PyArrayObject *)piece))
+        piece = PyArray_BASE((PyArrayObject *)piece);
+    PyObject *owner = PyType_GetName(Py_TYPE(piece));
+    bool is_tensor = owner && !PyUnicode_CompareWithASCIIString(owner, "UntypedStorage");
+    Py_XDECREF(owner);
+    return is_tensor ? PIECE_TENSOR : PIECE_ARRAY;
+}
+
+/* Puts the table in front of a list of pieces. */
 static int add_table(struct parcel *parcel)
 {
     Py_ssize_t count = PyList_Size(parcel->pieces);
@@ -50,7 +66,7 @@ static int add_table(struct parcel *parcel)
     parcel->size = size_of(table);
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *piece = PyList_GetItem(parcel->pieces, i);
-        memcpy(at += 8, &(uint64_t){size_of(piece) << 1 | PyBytes_CheckExact(piece)}, 8);
+        memcpy(at += 8, &(uint64_t){size_of(piece) * PIECE_KINDS + kind_of(piece)}, 8);
         parcel->size += size_of(piece);
     }
     int failed = PyList_Insert(parcel->pieces, 0, table);
@@ -142,51 +158,95 @@ void parcel_free(PyObject *helper, struct parcel *parcel, bool sent)
     Py_CLEAR(parcel->references);
 }
 
-static PyObject *read_piece(struct sr_region *region, uint64_t size, bool as_bytes, bool may_yield)
+static bool has_table(struct sr_region region)
+{
+    return region.size >= 9 && (uint8_t)*region.start == PARCEL_TABLE;
+}
+
+/* Moves to the table's first entry, and returns how many there are: none if that is rubbish. */
+static uint64_t open_table(struct sr_region *region)
+{
+    uint64_t count;
+    sr_region_skip(region, 1);
+    sr_region_read(region, &count, 8);
+    return count <= region->size / 8 ? count : 0;
+}
+
+PyObject *parcel_tensor_sizes(struct sr_region region)
+{
+    if (region.size < LONG_COPY_BYTES || !has_table(region))
+        return NULL;
+    bool paused = PyGC_Disable(); /* see parcel_read() */
+    PyObject *sizes = PyList_New(0);
+    for (uint64_t count = open_table(&region), left = region.size, entry; sizes && count--;) {
+        sr_region_read(&region, &entry, 8);
+        if (entry % PIECE_KINDS != PIECE_TENSOR || entry / PIECE_KINDS > left)
+            continue;
+        left -= entry / PIECE_KINDS;
+        PyObject *size = PyLong_FromUnsignedLongLong(entry / PIECE_KINDS);
+        if (!size || PyList_Append(sizes, size))
+            Py_CLEAR(sizes);
+        Py_XDECREF(size);
+    }
+    if (sizes && !Py_SIZE(sizes))
+        Py_CLEAR(sizes);
+    if (paused)
+        PyGC_Enable();
+    return sizes;
+}
+
+static PyObject *new_piece(uint64_t size, enum piece_kind kind, PyObject *tensors, Py_ssize_t *used)
 {
     npy_intp length = (npy_intp)size;
-    PyObject *piece = as_bytes ? PyBytes_FromStringAndSize(NULL, length)
+    if (kind == PIECE_TENSOR && tensors && *used < Py_SIZE(tensors)) {
+        PyObject *piece = PyList_GetItem(tensors, (*used)++);
+        if (size_of(piece) == size)
+            return Py_NewRef(piece);
+    }
+    return kind == PIECE_BYTES ? PyBytes_FromStringAndSize(NULL, length)
                                : PyArray_SimpleNew(1, &length, NPY_UINT8);
+}
+
+static PyObject *fill_piece(PyObject *piece, struct sr_region *region, bool may_yield)
+{
     if (piece) {
         char *into = data_of(piece);
+        uint64_t size = size_of(piece);
         COPYING(may_yield ? size : 0, copy_piece(region, into, size, false));
     }
     return piece;
 }
 
 /* A table that is rubbish gives an empty list, which cannot be unpacked. */
-static PyObject *read_pieces(struct sr_region region, bool may_yield)
+static PyObject *read_pieces(struct sr_region region, PyObject *tensors, bool may_yield)
 {
-    uint64_t count, entry;
-    sr_region_skip(&region, 1);
-    sr_region_read(&region, &count, 8);
-    if (count > region.size / 8)
-        return PyList_New(0);
+    uint64_t count = open_table(&region), entry;
     struct sr_region table = region;
     for (uint64_t i = 0; i < count; i++)
         sr_region_read(&region, &entry, 8);
     PyObject *pieces = PyList_New(0);
-    for (uint64_t i = 0; pieces && i < count; i++) {
+    for (Py_ssize_t used = 0; pieces && count--;) {
         sr_region_read(&table, &entry, 8);
-        if (entry >> 1 > region.size) {
+        if (entry / PIECE_KINDS > region.size) {
             Py_DECREF(pieces);
             return PyList_New(0);
         }
-        PyObject *piece = read_piece(&region, entry >> 1, entry & 1, may_yield);
-        if (!piece || PyList_Append(pieces, piece))
+        PyObject *piece = new_piece(entry / PIECE_KINDS, entry % PIECE_KINDS, tensors, &used);
+        if (!fill_piece(piece, &region, may_yield) || PyList_Append(pieces, piece))
             Py_CLEAR(pieces);
         Py_XDECREF(piece);
     }
     return pieces;
 }
 
-PyObject *parcel_read(struct sr_region region, bool may_yield)
+PyObject *parcel_read(struct sr_region region, PyObject *tensors, bool may_yield)
 {
-    if (region.size < 9 || (uint8_t)*region.start != PARCEL_TABLE)
-        return read_piece(&region, region.size, true, may_yield);
+    if (!has_table(region))
+        return fill_piece(PyBytes_FromStringAndSize(NULL, (Py_ssize_t)region.size), &region,
+                          may_yield);
     /* A new list can start a collection, whose finalizers are Python code. */
     bool paused = !may_yield && PyGC_Disable();
-    PyObject *pieces = read_pieces(region, may_yield);
+    PyObject *pieces = read_pieces(region, tensors, may_yield);
     if (paused)
         PyGC_Enable();
     return pieces;

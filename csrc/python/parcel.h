@@ -36,8 +36,14 @@ void parcel_write(const struct parcel *parcel, struct sr_region region, bool may
 int parcel_spill(const struct parcel *parcel, const struct sr_segment *segment, uint32_t lane);
 void parcel_free(PyObject *helper, struct parcel *parcel, bool sent);
 
-/* A private copy of the pieces. The region may hold rubbish, or change meanwhile. */
-PyObject *parcel_read(struct sr_region region, bool may_yield);
+/* A tensor can be resized only if torch allocated its memory, which takes Python code. To spare a
+ * large one a second copy, list its pieces' sizes, and pass those to the helper's ALLOCATE. This
+ * returns NULL with no exception if there are none. */
+PyObject *parcel_tensor_sizes(struct sr_region region);
+
+/* A private copy of the pieces. The region may hold rubbish, or change meanwhile. `tensors` is what
+ * ALLOCATE returned, or NULL. */
+PyObject *parcel_read(struct sr_region region, PyObject *tensors, bool may_yield);
 
 /* The state of one call that receives objects. It begins with only its helper. */
 struct unpacker {
@@ -72,6 +78,7 @@ enum member {
     TENSOR,
     TO_ARRAY,
     TO_TENSOR,
+    ALLOCATE,
     PUT,
     GET,
     MEMBERS

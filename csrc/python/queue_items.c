@@ -125,9 +125,20 @@ static int stand_back(void)
     return PyErr_CheckSignals();
 }
 
+static PyObject *allocate_tensors(Attachment *attachment, struct sr_region region)
+{
+    PyObject *sizes = parcel_tensor_sizes(region);
+    PyObject *tensors =
+        sizes ? PyObject_CallMethodObjArgs(attachment->helper, members[ALLOCATE], sizes, NULL)
+              : NULL;
+    Py_XDECREF(sizes);
+    return tensors;
+}
+
 /* Takes the next item, in a form of `undelivered`. Returns NULL with no exception if there is
- * none; and with no `timeout`, also for one that another getter is copying. */
-static HOT PyObject *take(Queue *self, struct timeout *timeout)
+ * none; and with no `timeout`, also for one that another getter is copying. With no place for
+ * `tensors`, it runs no Python code. */
+static HOT PyObject *take(Queue *self, struct timeout *timeout, PyObject **tensors)
 {
     for (Attachment *attachment; (attachment = queue_attachment(self));) {
         struct sr_queue *q = attachment->core;
@@ -147,7 +158,14 @@ static HOT PyObject *take(Queue *self, struct timeout *timeout)
                 return NULL;
             continue;
         }
-        PyObject *pieces = parcel_read(item.region, false);
+        if (item.region.size >= LONG_COPY_BYTES && tensors && !*tensors) {
+            *tensors = allocate_tensors(attachment, item.region);
+            if (PyErr_Occurred())
+                return NULL;
+            if (*tensors)
+                continue; /* Python code has run */
+        }
+        PyObject *pieces = parcel_read(item.region, tensors ? *tensors : NULL, false);
         if (!pieces || sr_queue_take(q, &item))
             return pieces;
         Py_DECREF(pieces);
@@ -157,10 +175,11 @@ static HOT PyObject *take(Queue *self, struct timeout *timeout)
 
 static HOT PyObject *await_item(Queue *self, struct timeout *timeout)
 {
-    PyObject *item;
-    while (!(item = take(self, timeout)) && !PyErr_Occurred() &&
+    PyObject *item, *tensors = NULL;
+    while (!(item = take(self, timeout, &tensors)) && !PyErr_Occurred() &&
            !queue_await(self, SR_QUEUE_ITEM, timeout)) {
     }
+    Py_XDECREF(tensors);
     return item;
 }
 
@@ -221,7 +240,7 @@ static int gather(Queue *self, PyObject *item, Py_ssize_t most, PyObject *object
         PyObject *object = unpack(self->attachment, &unpacker, item, Py_SIZE(objects), &spoilt);
         failed = !object || PyList_Append(objects, object);
         Py_XDECREF(object);
-    } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL)));
+    } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL, NULL)));
     unpacker_finish(&unpacker, failed && !spoilt);
     if (failed && !(spoilt && Py_SIZE(objects)))
         return -1;

@@ -15,9 +15,10 @@ import numpy as np
 from .._records.convert import Array
 from .interrupts import is_from_handler
 from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
-from .tensors import Buffer, TensorReducer, to_array, to_tensor
+from .tensors import Buffer, TensorReducer, allocate, to_array, to_tensor
 
 __all__ = [
+    "allocate",
     "dumps",
     "is_from_handler",
     "kept",

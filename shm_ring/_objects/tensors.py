@@ -10,6 +10,7 @@ import functools
 import inspect
 import itertools
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,8 @@ def to_array(tensor: Any, storages: set[int]) -> Array | None:
 
 def to_tensor(array: Array) -> Any:
     dtype, shape = array.dtype, array.shape
+    if array.base is not None and (storage := _storage_of(array.base)) is not None:
+        return _allocator(dtype)(size=(0,)).set_(storage, 0, shape)
     tensor = _allocator(dtype)(size=shape)
     _core.array_at(tensor, tensor.data_ptr(), dtype, shape)[...] = array
     return tensor
@@ -74,6 +77,18 @@ def to_tensor(array: Array) -> Any:
 
 def _bytes_of(storage: Any) -> Array:
     return _core.array_at(storage, storage.data_ptr(), _BYTE, (storage.nbytes(),))
+
+
+def allocate(sizes: list[int]) -> list[Array]:
+    """Return memory of torch's own, into which large tensors are then received."""
+    if not hasattr(sys.modules.get("torch"), "UntypedStorage"):
+        return []  # if importing it fails, that must be the item's error
+    return [_bytes_of(sys.modules["torch"].UntypedStorage(size, device="cpu")) for size in sizes]
+
+
+def _storage_of(piece: Any) -> Any:
+    """Return the storage of a piece that came from `allocate`, and None for any other."""
+    return piece.base
 
 
 class _View:
@@ -217,7 +232,7 @@ def _rebuild_storage(arrived: list[Any], content: Array, place: Array) -> Any:
     number = int(place.view(np.int64)[0])
     if number < len(arrived):
         storage = arrived[number]
-    else:
+    elif (storage := _storage_of(content)) is None:
         storage = torch.UntypedStorage(len(content), device="cpu")
         _bytes_of(storage)[:] = content
     arrived.append(storage)

@@ -89,3 +89,14 @@ def test_a_data_loaders_epochs_leave_no_queue_behind():
     for _ in range(3):
         assert next(iter(loader)) == 0 and sum(loader) == 28
     assert queue_actors.files() <= before
+
+
+def test_large_tensors_arrive_whole_and_can_be_resized():
+    torch = pytest.importorskip("torch")
+    queue, first, second = shm_ring.Queue(), torch.rand(300, 400), torch.rand(70_000)
+    items = [first, [second, first.numpy().copy(), first], (first.T, first[1])] * 2
+    queue.put_many(items)
+    got = [queue.get(), queue.get(), queue.get(), *queue.get_many(3)]
+    torch.testing.assert_close(got, items, rtol=0, atol=0)
+    for tensor in got[0], got[1][0], got[2][0], got[3]:
+        assert tensor.resize_(1 << 20).shape == (1 << 20,)

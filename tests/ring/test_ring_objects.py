@@ -270,13 +270,13 @@ class TestTensors:
         assert column[3] == -1
 
     @PATHS
-    @pytest.mark.parametrize("size", [0, 4, 9000])
+    @pytest.mark.parametrize("size", [0, 4, 9000, 200_000])
     @pytest.mark.parametrize("dtype", ["int64", "bfloat16"])
     def test_a_tensor_can_be_resized_on_both_sides(self, torch, wrap, size, dtype):
         sent = torch.ones(size, dtype=getattr(torch, dtype))
         carried(sent)  # from now on a tensor can be plain
         for tensor in sent, *carried(wrap(sent)):
-            assert tensor.resize_(20_000)[:size].eq(1).all()
+            assert tensor.resize_(300_000)[:size].eq(1).all()
 
     def test_a_cuda_tensor_that_is_not_sent_is_withdrawn(self, torch):
         """torch's own reducer runs, on a storage that counts its receivers as a CUDA one does."""
