@@ -31,7 +31,7 @@ mutants.MUTANTS = [
     (
         "maxsize is checked once",
         "queue/put.c",
-        replace(r" && !is_full\(q, tail\)", ""),
+        replace(r"is_bounded && is_full\(q, tail\)", "is_bounded && false"),
         [violation("one-place"), stepped("put, with a rival", "within_maxsize")],
     ),
     (

@@ -1,4 +1,6 @@
 /* The victim puts, gets, or waits for a message. */
+#include <sys/stat.h>
+
 #include "stepper.h"
 
 static const struct sr_place READER = {.reader = true};
@@ -174,6 +176,103 @@ static bool judge_wait(bool killed)
     return announced;
 }
 
+/* The victim puts or gets "a" as an object that is larger than the lane; see ring/spill.h. */
+
+enum { SPILLED_BYTES = 20000 };
+static blkcnt_t blocks_when_empty;
+
+static blkcnt_t blocks(void)
+{
+    struct stat facts;
+    CHECK(!fstat(segment->fd, &facts));
+    return facts.st_blocks;
+}
+
+static void put_spilled(char id)
+{
+    char *base;
+    uint64_t units = sr_spill_units(&segment->geometry);
+    CHECK(sr_producer_has_room(producer, units));
+    CHECK(!sr_spill_map_to_write(segment, 0, SPILLED_BYTES, &base));
+    base[0] = base[SPILLED_BYTES - 1] = id;
+    sr_os_unmap(base, SPILLED_BYTES);
+    sr_producer_frame(producer, SR_FRAME_SPILLED | SPILLED_BYTES);
+    sr_producer_stage(producer, units);
+    sr_producer_commit(producer);
+}
+
+/* Notes the object's id, unless there is none or a predecessor took it. */
+static void get_spilled(uint64_t *id)
+{
+    struct sr_message message;
+    char *base;
+    if (!sr_consumer_has_message(consumer))
+        return;
+    CHECK(!sr_consumer_head(consumer, &message) && message.is_spilled);
+    if (message.spilled) {
+        CHECK(!sr_spill_map_to_read(segment, 0, message.spilled, &base));
+        CHECK(base[0] && base[0] == base[SPILLED_BYTES - 1]);
+        *id = (uint64_t)base[0];
+        sr_os_unmap(base, message.spilled);
+    }
+    sr_consumer_free_spilled(consumer);
+    sr_consumer_advance(consumer, message.units);
+    sr_consumer_release(consumer);
+}
+
+static void arrange_spilled_put(void)
+{
+    segment = new_ring(SR_OBJECTS, 1, 64);
+    consumer = new_consumer(segment);
+    blocks_when_empty = blocks();
+}
+
+static void act_spilled_put(void) { put_spilled('a'); }
+
+static bool judge_spilled_put(bool killed)
+{
+    uint64_t id = 0;
+    get_spilled(&id);
+    bool committed = id == 'a';
+    if (killed) {
+        sr_seat_probe(segment, (struct sr_place){0});
+        CHECK(sr_consumer_wait(consumer, 0) == SHM_RING_PEER_DIED);
+    } else {
+        continue_victim();
+        get_spilled(&id);
+        CHECK(id == 'a');
+    }
+    CHECK(blocks() == blocks_when_empty);
+    return committed;
+}
+
+static void arrange_spilled_get(void)
+{
+    segment = new_ring(SR_OBJECTS, 1, 64);
+    producer = new_producer(segment);
+    blocks_when_empty = blocks();
+    put_spilled('a');
+}
+
+static void act_spilled_get(void) { get_spilled(&notes->received.id); }
+
+static bool judge_spilled_get(bool killed)
+{
+    bool released = sr_producer_has_room(producer, producer->geometry->limit);
+    if (released)
+        put_spilled('b'); /* which the victim must not free as it goes on */
+    if (!killed) {
+        continue_victim();
+        kill_victim();
+    }
+    uint64_t id = 0;
+    consumer = new_consumer(segment);
+    get_spilled(&id);
+    CHECK(released ? id == 'b' : id == 'a' || notes->received.id == 'a');
+    CHECK(blocks() == blocks_when_empty);
+    return released;
+}
+
 #define PUT arrange_put, prepare_put, settle_put, act_put, judge_put
 #define GET arrange_get, prepare_get, settle_get, act_get, judge_get
 #define WAIT arrange_wait, prepare_get, NULL, act_wait, judge_wait
@@ -190,5 +289,9 @@ const struct scenario ring_scenarios[] = {
     {"get a record, MPSC, producer asleep", GET, .kind = SR_RECORDS, .lanes = 2},
     {"get bytes, MPSC, producer asleep", GET, .kind = SR_BYTES, .lanes = 2},
     {"wait and sleep while two puts arrive", WAIT, .kind = SR_RECORDS, .lanes = 2},
+    {"put a spilled object", arrange_spilled_put, prepare_put, NULL, act_spilled_put,
+     judge_spilled_put, .kind = SR_OBJECTS, .lanes = 1},
+    {"get a spilled object", arrange_spilled_get, prepare_get, NULL, act_spilled_get,
+     judge_spilled_get, .kind = SR_OBJECTS, .lanes = 1},
     {0},
 };
