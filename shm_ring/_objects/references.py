@@ -57,33 +57,28 @@ def claimed_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tu
 class Descriptor(Reference):
     """It unpickles as multiprocessing's `DupFd` does: `detach()` returns the descriptor."""
 
-    _duplicate: _core.Descriptor | None = None
-    _address: tuple[Any, int] | None = None
-
     def __init__(self, source: int | Token) -> None:
         if isinstance(source, Token):
-            self._address = source._id  # type: ignore[attr-defined]
-        else:
-            self._duplicate = _core.Descriptor(source)
+            self._duplicate, self._key = None, source._id[1]  # type: ignore[attr-defined]
+        else:  # the key is chosen here, as one that a call returned could be lost to a signal
+            self._duplicate, self._key = _core.Descriptor(source), os.urandom(16)
 
     def _send(self, connection: Any, pid: int) -> None:
         assert self._duplicate
         reduction.send_handle(connection, self._duplicate.fileno(), pid)
 
     def withdraw(self) -> None:
-        if self._address:
-            keys = [self._address[1]]
-        else:  # it may have been interrupted between its registration and the note of it
-            keys = [key for key, (send, _) in _sharer._cache.copy().items() if send == self._send]
-        for key in keys:
-            if entry := _sharer._cache.pop(key, None):
-                _, close = entry
-                close()
+        if entry := _sharer._cache.pop(self._key, None):
+            _, close = entry
+            close()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if _sharer._address is None:  # its first registration starts its thread
+            _, key = _sharer.register(None, lambda: None)
+            del _sharer._cache[key]
         if self._duplicate:
-            self._address = _sharer.register(self._send, self._duplicate.close)
-        return _Fetch, (self._address,)
+            _sharer._cache[self._key] = self._send, self._duplicate.close
+        return _Fetch, ((_sharer._address, self._key),)
 
 
 class _Fetch:

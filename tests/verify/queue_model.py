@@ -9,7 +9,7 @@ from model import check
 
 def queue(csrc, **shape):
     put, get = Source(csrc, "queue/put.c"), Source(csrc, "queue/get.c")
-    commit, look = put[put.body("sr_queue_commit")], get[get.body("look_in_lane")]
+    commit, look = put[put.body("commit")], get[get.body("look_in_lane")]
     return "queue", {
         "TWO_GETTERS": False,
         "BOUNDED": False,
