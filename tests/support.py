@@ -122,6 +122,7 @@ def signal_at_each_point(call):
         countdown = iter(range(steps, -1, -1))
 
         def step(frame, event, argument, countdown=countdown):
+            del argument  # or the traceback would keep the object whose method was called
             if event in ("call", "c_return") and next(countdown, None) == 0:
                 signal.raise_signal(signal.SIGINT)
 

@@ -392,6 +392,8 @@ static PyObject *lend(Loan *loan)
 /* The message was handed over, so it is consumed however the block ends, as with get(). */
 static int end_loan(Loan *loan, bool Py_UNUSED(clean))
 {
+    if (loan->cancelled) /* it was dropped, and its block never began */
+        return 0;
     sr_consumer_advance(core_of(loan->endpoint), loan->units);
     sr_consumer_release(core_of(loan->endpoint));
     return 0;

@@ -81,6 +81,8 @@ static PyObject *leave(Loan *self, PyObject *const *args, Py_ssize_t count)
 
 static void dealloc(Loan *self)
 {
+    self->cancelled =
+        true; /* from Python 3.14, a signal can come between __enter__ and the block */
     end(self, false);
     Py_XDECREF(((Lender *)self)->lent);
     Py_DECREF(self->endpoint);

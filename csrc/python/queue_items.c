@@ -239,9 +239,9 @@ static int gather(Queue *self, PyObject *item, Py_ssize_t most, PyObject *object
     do {
         PyObject *object = unpack(self->attachment, &unpacker, item, Py_SIZE(objects), &spoilt);
         failed = !object || PyList_Append(objects, object);
+        unpacker_finish(&unpacker, failed && (!spoilt || Py_SIZE(objects)));
         Py_XDECREF(object);
     } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL, NULL)));
-    unpacker_finish(&unpacker, failed && !spoilt);
     if (failed && !(spoilt && Py_SIZE(objects)))
         return -1;
     PyErr_Clear(); /* the next call meets it again */
