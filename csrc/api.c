@@ -157,7 +157,8 @@ static int put(struct sr_producer *p, const void *data, size_t size, double time
         memcpy(payload, data, size);
     sr_producer_stage(p, units);
     sr_producer_commit(p);
-    return SHM_RING_OK;
+    /* If the stream was finished meanwhile, the consumer may have left without this one. */
+    return sr_stream_check(p->endpoint.segment);
 }
 
 int shm_ring_put(shm_ring_endpoint *endpoint, const void *data, size_t size, double timeout)
@@ -290,7 +291,8 @@ int shm_ring_reset(shm_ring_endpoint *endpoint, const void *mask, size_t rows)
     int status = enter(endpoint, SHM_RING_CLIENT, 0);
     if (status)
         return status;
-    return leave(endpoint, sr_client_reset((struct sr_client *)endpoint->core, mask, rows));
+    struct sr_client *c = (struct sr_client *)endpoint->core;
+    return leave(endpoint, sr_flags_reset(&c->flags, mask, rows));
 }
 
 int64_t shm_ring_version(const shm_ring_endpoint *endpoint)

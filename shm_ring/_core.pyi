@@ -139,6 +139,12 @@ def tie_to_owner(pid: int, signals: bytes, /) -> None:
     """End this process when its parent does, and survive those signals if the parent would."""
 
 def unlink_with_owner(segment: Segment, /) -> None: ...
+def drain_channel(segment: Segment, /) -> bool:
+    """Make the channel take no new request, and say whether it has answered all that it can."""
+
+def free_channel_memory(segment: Segment, /) -> None:
+    """Empty the lanes of a finished channel, except those that hold a reply to be collected."""
+
 def parse_timeout(timeout: float | None, /) -> float:
     """Check a timeout, and return its seconds; for None, infinity."""
 
@@ -254,7 +260,25 @@ class Consumer(Endpoint):
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
 
-class Client(Endpoint):
+class ClientSeat(Endpoint):
+    @property
+    def _batcher(self) -> int:
+        """The batcher on which it would like to be, or -1 for any."""
+
+    def _poll(self) -> tuple[int, int]:
+        """Publish, and raise if the channel has a reason to fail all that is open.
+
+        Return when the first request that waits for a slot was asked, or else a later time than
+        any; and how many of the seat's clients have been closed.
+        """
+
+    def _ready(self, waiting: dict[Any, Pending], /) -> list[Any]:
+        """Return the keys of the requests that have been answered, or have ended."""
+
+    def _drain(self, timeout: float | None, /) -> None:
+        """Take no new request, and wait for the replies of all of its clients."""
+
+class Client:
     def __call__(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
         """Send a request, or the arguments of an `Args`, and return the reply.
 
@@ -276,12 +300,18 @@ class Client(Endpoint):
         staged: bool = False,
         /,
     ) -> _P:
-        """A staged request never waits, and the batcher sees it only after the next `_turn`."""
+        """A staged request never waits, and the batcher sees it only after the next `_poll`."""
 
-    def _turn(self, waiting: dict[Any, Pending], /) -> list[Any]:
-        """Publish, and return the keys of the requests whose `result()` would not wait."""
+    def _seat(self, timeout: float | None = None, /) -> Self: ...
+    def _drain(self, timeout: float | None, /) -> None:
+        """Take no new request, wait for the replies, and give each `Pending` its own."""
 
-    def _give_up(self, pending: Pending, /) -> None: ...
+    def _leave(self, failed: bool, /) -> None: ...
+    @property
+    def _params(self) -> tuple[int, bytes] | None:
+        """How many rows of params have been set, and their records."""
+
+    def _start_with_params(self, rows: int, records: bytes, /) -> None: ...
     def _control(self, operation: int, value: Any, timeout: float | None, /) -> Any: ...
     def _reset(self, mask: bytes | None, /) -> None: ...
 
@@ -296,7 +326,12 @@ class Pending:
         """
 
     @property
-    def _client(self) -> Client | None: ...
+    def _seat(self) -> ClientSeat | None: ...
+    @property
+    def _queued_at(self) -> int:
+        """When it was asked, if it still waits for a slot; or else 0."""
+
+    def _give_up(self, seat: ClientSeat, /) -> None: ...
     def _unclaim(self) -> None:
         """Let the next request of a client with state or params give this one up."""
 

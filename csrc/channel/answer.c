@@ -25,10 +25,11 @@ static void publish(struct sr_batcher *b, struct sr_requests *members, struct sr
         struct sr_caller *caller = request->caller;
         uint32_t word = request->index / 64u;
         uint32_t latency = sr_magnitude((uint64_t)now - (uint64_t)request->head.asked_at);
-        if (request->head.operation == SR_CALL)
+        if (request->head.operation == SR_CALL && !sr_request_is_withdrawn(request))
             sr_count(&b->block->latencies[sr_min(latency, SR_LATENCY_COUNTERS - 1)], 1);
         memcpy(request->slot + b->geometry->reply_head_at, &head, sizeof head);
         caller->answered[word] ^= sr_bit(request->index);
+        caller->withdrawn[word] &= ~sr_bit(request->index);
         caller->answered_at = now;
         caller->open--;
         if (request->next && request->next->caller == caller && request->next->index / 64u == word)
@@ -47,14 +48,26 @@ void sr_answer(struct sr_batcher *b, struct sr_requests *members)
     publish(b, members, (struct sr_reply_head){0});
 }
 
-void sr_answer_error(struct sr_batcher *b, struct sr_requests *members, const char *text,
-                     size_t size)
+static void publish_text(struct sr_batcher *b, struct sr_requests *members, const char *text,
+                         size_t size)
 {
     size = sr_min(size, SR_ERROR_BYTES - 1);
     for (struct sr_request *request = members->first; request; request = request->next)
         memcpy(request->slot + b->geometry->reply_at, text, size);
-    sr_count(&b->block->counters[SR_COUNT_ERRORS], members->count);
     publish(b, members, (struct sr_reply_head){.error_bytes = (uint32_t)size});
+}
+
+void sr_answer_error(struct sr_batcher *b, struct sr_requests *members, const char *text,
+                     size_t size)
+{
+    sr_count(&b->block->counters[SR_COUNT_ERRORS], members->count);
+    publish_text(b, members, text, size);
+}
+
+void sr_answer_unwanted(struct sr_batcher *b, struct sr_requests *members)
+{
+    static const char WITHDRAWN[] = "this request was withdrawn";
+    publish_text(b, members, WITHDRAWN, sizeof WITHDRAWN - 1);
 }
 
 void sr_answer_state_lost(struct sr_batcher *b, struct sr_requests *members)

@@ -10,4 +10,7 @@ void sr_answer_error(struct sr_batcher *b, struct sr_requests *members, const ch
                      size_t size);
 void sr_answer_state_lost(struct sr_batcher *b, struct sr_requests *members);
 
+/* For requests that nobody waits for. They count neither as errors nor in the latencies. */
+void sr_answer_unwanted(struct sr_batcher *b, struct sr_requests *members);
+
 #endif

@@ -3,9 +3,6 @@
 
 #include "intake.h"
 
-/* A client that was answered this recently is expected to ask again. */
-#define ACTIVE_TIME (20 * SR_MS)
-
 int sr_batcher_new(const struct sr_segment *segment, uint32_t index,
                    struct sr_batcher_settings settings, struct sr_endpoint **endpoint)
 {
@@ -15,7 +12,8 @@ int sr_batcher_new(const struct sr_segment *segment, uint32_t index,
     uint32_t lanes = (g->plan.lanes + g->plan.readers - 1) / g->plan.readers;
     size_t size = sizeof(struct sr_batcher) +
                   lanes * (sizeof(struct sr_caller) + g->slots * sizeof(struct sr_request));
-    int status = sr_endpoint_new(segment, (struct sr_place){true, index}, size, endpoint);
+    int status =
+        sr_endpoint_new(segment, (struct sr_place){.reader = true, .index = index}, size, endpoint);
     if (status)
         return status;
     struct sr_batcher *b = (struct sr_batcher *)*endpoint;
@@ -27,6 +25,7 @@ int sr_batcher_new(const struct sr_segment *segment, uint32_t index,
     b->epoch = sr_seat_read(segment, b->endpoint.place).taken;
     b->version = atomic_load(&b->block->version);
     b->handled = atomic_load(&b->block->handled);
+    atomic_store(&b->block->max_wait, settings.max_wait > 0 ? (uint64_t)settings.max_wait : 0);
     return SHM_RING_OK;
 }
 
@@ -55,6 +54,8 @@ static int64_t max_wait(const struct sr_batcher *b)
 
 static bool has_quorum(const struct sr_batcher *b, uint32_t expected)
 {
+    if (sr_channel_is_closing(b->endpoint.segment))
+        return true; /* nobody else can ask */
     bool half = b->settings.max_wait < 0 && sr_tuner_quorum(&b->tuner) == SR_HALF;
     return expected <= (half ? b->calls.count : 0);
 }
@@ -70,7 +71,7 @@ static bool has_calls(const struct sr_batcher *b) { return b->calls.first && !is
 static bool has_work(struct sr_batcher *b)
 {
     b->now = sr_os_now();
-    uint32_t expected = sr_intake_scan(b, b->now - ACTIVE_TIME - max_wait(b));
+    uint32_t expected = sr_intake_scan(b, b->now - SR_ACTIVE_TIME - max_wait(b));
     b->due = b->calls.first && (b->calls.rows >= b->settings.max_batch || has_quorum(b, expected) ||
                                 b->now - b->first_noticed >= max_wait(b));
     b->due = (b->due || b->reruns.first) && !is_held_up(b);

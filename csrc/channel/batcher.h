@@ -47,10 +47,11 @@ struct sr_batcher {
     struct sr_requests controls; /* a control request is any operation but SR_CALL */
     int64_t first_noticed, now;
     uint32_t lanes, opened;
-    uint32_t batches; /* under way */
-    bool isolating;   /* one of them is an inherited request, so there may be no other */
-    bool due;         /* a batch should leave */
-    bool needed;      /* a control request or an update is waiting */
+    uint32_t batches;  /* under way */
+    bool isolating;    /* one of them is an inherited request, so there may be no other */
+    bool due;          /* a batch should leave */
+    bool needed;       /* a control request or an update is waiting */
+    bool has_unwanted; /* a request in `calls` or `reruns` may have been withdrawn */
     bool had_calls, damaged;
     struct sr_grouper groupers[1 + SR_MAX_METHODS];
     struct sr_request *requests; /* one for each slot of each lane */

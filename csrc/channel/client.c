@@ -3,22 +3,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "flags.h"
-
 enum { NO_SLOT = SR_MAX_SLOTS };
-
-/* A client can do without more slots, so it leaves this much of /dev/shm to those who cannot. */
-#define RESERVE_BYTES (UINT64_C(16) << 20)
-#define GROWTH_PAUSE (1000 * SR_MS)
 
 static char *slot_at(const struct sr_client *c, uint32_t slot)
 {
     return c->lane + slot * c->geometry->slot_bytes;
-}
-
-static uint64_t lane_offset(const struct sr_client *c)
-{
-    return (uint64_t)(c->lane - sr_segment_at(c->endpoint.segment, 0));
 }
 
 static void set_state(struct sr_call *call, enum sr_call_state state)
@@ -41,27 +30,40 @@ static void ring(struct sr_client *c)
         sr_doorbell_wake(c->batcher.futex, c->batcher.bit);
 }
 
+static void set_backlog(struct sr_client *c, bool backlog)
+{
+    if (c->backlog == backlog)
+        return;
+    c->backlog = backlog;
+    /* [backlog] pairs with [see backlog]: it is cleared only after the slots have been opened. */
+    atomic_store_explicit(&c->block->backlog, backlog, memory_order_release);
+}
+
+static void leave_room_if_idle(struct sr_client *c)
+{
+    if (!c->calls && !c->first_queued && !c->staged)
+        sr_room_leave(&c->room);
+}
+
 static void dispose(struct sr_endpoint *endpoint)
 {
     struct sr_client *c = (struct sr_client *)endpoint;
-    const struct sr_geometry *g = c->geometry;
-    for (struct sr_parcel *parcel = c->first_parcel, *next; parcel; parcel = next) {
-        next = parcel->next;
-        free(parcel);
+    for (struct sr_queued *queued = c->first_queued, *next; queued; queued = next) {
+        next = queued->next;
+        free(queued);
     }
-    if (g->slots > 1 && sr_os_holds(&endpoint->lock) && !sr_open_slots(c->block))
-        sr_os_deallocate(endpoint->segment->fd, lane_offset(c) + g->opening_bytes,
-                         g->lane_bytes - g->opening_bytes);
+    if (sr_os_holds(&endpoint->lock))
+        sr_room_free(&c->room);
 }
 
-int sr_client_new(const struct sr_segment *segment, struct sr_endpoint **endpoint)
+static int take_seat(const struct sr_segment *segment, struct sr_place place,
+                     struct sr_endpoint **endpoint)
 {
     const struct sr_geometry *g = &segment->geometry;
     if (g->plan.kind != SR_CHANNEL)
         return sr_fail(SHM_RING_MISUSE, "'%s' is a ring, not a channel", segment->name);
-    size_t flags = g->flagged ? g->max_rows : 0;
-    int status = sr_endpoint_new(segment, (struct sr_place){0},
-                                 sizeof(struct sr_client) + 2 * flags, endpoint);
+    int status =
+        sr_endpoint_new(segment, place, sizeof(struct sr_client) + sr_flags_bytes(g), endpoint);
     if (status)
         return status;
     struct sr_client *c = (struct sr_client *)*endpoint;
@@ -73,42 +75,60 @@ int sr_client_new(const struct sr_segment *segment, struct sr_endpoint **endpoin
     c->reader = sr_segment_reader(segment, index % g->plan.readers);
     c->lane = sr_segment_lane(segment, index);
     c->batcher = sr_doorbell_of_reader(segment, index % g->plan.readers);
-    c->allocated = 1;
     c->version = -1;
-    /* Nothing of the seat's last holder reaches this one. */
-    memset(c->flags, SR_ROW_RESET | SR_ROW_DEFAULT_PARAMS, flags);
+    sr_flags_init(&c->flags, g, c->flag_memory);
+    sr_room_init(&c->room, segment, index);
+    atomic_store(&c->block->backlog, false);
     for (uint32_t word = 0; word < g->slot_words; word++) {
         c->asked[word] = c->published[word] = atomic_load(&c->block->asked[word]);
+        c->withdrawn[word] = atomic_load(&c->block->withdrawn[word]);
         c->taken[word] = c->abandoned[word] = sr_client_open(c, word);
     }
-    if (sr_client_is_behind(c))
-        ring(c); /* it may have died before it could */
+    if (sr_open_slots(c->block))
+        ring(c); /* the last holder may have died before it could */
     return SHM_RING_OK;
+}
+
+int sr_client_new(const struct sr_segment *segment, struct sr_endpoint **endpoint)
+{
+    return take_seat(segment, (struct sr_place){0}, endpoint);
+}
+
+int sr_client_new_on(const struct sr_segment *segment, uint32_t batcher,
+                     struct sr_endpoint **endpoint)
+{
+    return take_seat(segment, (struct sr_place){.index = batcher, .keeps_reader = true}, endpoint);
+}
+
+int sr_client_adopt_params(struct sr_client *c, const char *params, uint32_t rows)
+{
+    int status = sr_room_enter(&c->room);
+    if (!status && !(status = sr_room_hold_params(&c->room, rows))) {
+        memcpy(c->lane + c->geometry->params_at, params,
+               rows * c->geometry->records[SR_PARAMS].size);
+        sr_flags_adopt_params(&c->flags, rows);
+    }
+    leave_room_if_idle(c);
+    return status;
+}
+
+int sr_client_check(const struct sr_client *c, const struct sr_request_head *head)
+{
+    const struct sr_segment *segment = c->endpoint.segment;
+    if (sr_segment_finished(segment))
+        return sr_stream_check(segment);
+    if (sr_channel_is_closing(segment))
+        return sr_fail(SHM_RING_CLOSED, "channel '%s' is closing, and takes no new request",
+                       segment->name);
+    return sr_has_flags(c->geometry, head) ? sr_flags_check(&c->flags, head) : SHM_RING_OK;
 }
 
 bool sr_client_is_behind(const struct sr_client *c)
 {
-    for (uint32_t word = 0; !c->calls && word < c->geometry->slot_words; word++)
-        if (c->abandoned[word] && c->abandoned[word] & sr_client_open(c, word))
-            return true;
-    return false;
+    return c->geometry->stateful && !c->calls && c->abandoned[0] & sr_client_open(c, 0);
 }
 
-static bool grow(struct sr_client *c, uint32_t slots)
-{
-    uint64_t slot_bytes = c->geometry->slot_bytes, size = (slots - c->allocated) * slot_bytes;
-    int fd = c->endpoint.segment->fd;
-    if (sr_os_now() < c->grow_after)
-        return false;
-    if (sr_os_free_bytes(fd) >= RESERVE_BYTES + size &&
-        !sr_os_allocate(fd, lane_offset(c) + c->allocated * slot_bytes, size))
-        c->allocated = slots;
-    else
-        c->grow_after = sr_os_now() + GROWTH_PAUSE;
-    return c->allocated == slots;
-}
-
-static uint32_t take_free_slot(struct sr_client *c)
+static uint32_t take_free_slot(struct sr_client *c, struct sr_need need)
 {
     for (uint32_t word = 0; word < c->geometry->slot_words; word++) {
         uint64_t done = c->abandoned[word] ? c->abandoned[word] & ~sr_client_open(c, word) : 0;
@@ -118,7 +138,10 @@ static uint32_t take_free_slot(struct sr_client *c)
         if (!vacant)
             continue;
         uint32_t slot = word * 64 + sr_pop_bit(&vacant);
-        if (slot >= c->geometry->slots || (slot >= c->allocated && !grow(c, slot + 1)))
+        /* Queued requests count on the room that the first slot has. */
+        bool may_shrink = !c->first_queued;
+        if (slot >= c->geometry->slots ||
+            !sr_room_fit(&c->room, slot, need, c->sharers.count, may_shrink))
             break;
         c->taken[word] |= sr_bit(slot);
         return slot;
@@ -129,22 +152,26 @@ static uint32_t take_free_slot(struct sr_client *c)
 static void vacate(struct sr_client *c, uint32_t slot, bool answered)
 {
     c->call_in[slot] = NULL;
-    c->blocking[slot / 64] &= ~sr_bit(slot);
+    c->may_ask_again[slot / 64] &= ~sr_bit(slot);
     if (answered)
         c->taken[slot / 64] &= ~sr_bit(slot);
     else
         c->abandoned[slot / 64] |= sr_bit(slot);
 }
 
+static uint64_t reply_bytes(const struct sr_geometry *g, const struct sr_request_head *head)
+{
+    const struct sr_record *record = &g->records[sr_reply_side(head)];
+    return sr_payload_offset(record, (struct sr_extent){head->rows, head->length}, record->count);
+}
+
 /* The copy is as long as its own head says, whatever happens to the slot's meanwhile. */
 static bool move_reply(struct sr_client *c, struct sr_call *call)
 {
     const char *from = slot_at(c, call->slot) + c->geometry->reply_head_at;
-    const struct sr_record *record = &c->geometry->records[sr_reply_side(&call->head)];
     struct sr_reply_head head = *(const volatile struct sr_reply_head *)from;
-    struct sr_extent extent = {call->head.rows, call->head.length};
     uint64_t size = head.error_bytes ? sr_min(head.error_bytes, SR_ERROR_BYTES)
-                                     : sr_payload_offset(record, extent, record->count);
+                                     : reply_bytes(c->geometry, &call->head);
     if (!(call->moved = malloc(sizeof head + size)))
         return false;
     memcpy(call->moved, &head, sizeof head);
@@ -154,59 +181,89 @@ static bool move_reply(struct sr_client *c, struct sr_call *call)
     return true;
 }
 
-static uint32_t take_slot(struct sr_client *c)
+static uint32_t take_slot(struct sr_client *c, struct sr_need need)
 {
-    uint32_t slot = take_free_slot(c);
+    uint32_t slot = take_free_slot(c, need);
     for (uint32_t word = 0; slot == NO_SLOT && word < c->geometry->slot_words; word++)
-        for (uint64_t answered = c->taken[word] & ~sr_client_open(c, word); answered;) {
+        for (uint64_t answered = c->taken[word] & ~sr_client_open(c, word);
+             answered && slot == NO_SLOT;) {
             struct sr_call *call = c->call_in[word * 64 + sr_pop_bit(&answered)];
             if (call && !call->readers && move_reply(c, call))
-                return take_free_slot(c);
+                slot = take_free_slot(c, need);
         }
     return slot;
 }
 
-static void stage(struct sr_client *c, uint32_t slot, struct sr_call *call)
+static void set_withdrawn(struct sr_client *c, uint32_t slot, bool withdrawn)
 {
+    uint64_t *bits = &c->withdrawn[slot / 64];
+    *bits = withdrawn ? *bits | sr_bit(slot) : *bits & ~sr_bit(slot);
+    /* [withdraw] pairs with [heed]. Relaxed is enough: the bit guards no other data, a fence
+     * follows its setting, and [ask] follows its clearing. */
+    atomic_store_explicit(&c->block->withdrawn[slot / 64], *bits, memory_order_relaxed);
+}
+
+static void stage(struct sr_client *c, uint32_t slot, struct sr_call *call, uint64_t sharer)
+{
+    if (c->withdrawn[slot / 64] & sr_bit(slot)) {
+        /* [renew]: the bit was about the slot's last request. */
+        set_withdrawn(c, slot, false);
+    }
     c->asked[slot / 64] ^= sr_bit(slot);
     c->staged_slots[c->staged++] = (uint8_t)slot;
+    c->sharer_in[slot] = sharer;
     if (!call) {
         vacate(c, slot, false);
         return;
     }
     c->call_in[slot] = call;
-    c->blocking[slot / 64] |= call->blocking ? sr_bit(slot) : 0;
+    if (call->blocking || (call->sharer && call->sharer->calls == 1 && c->sharers.count > 1))
+        c->may_ask_again[slot / 64] |= sr_bit(slot);
     call->slot = slot;
-    call->parcel = NULL;
+    call->queued = NULL;
     set_state(call, SR_CALL_SENT);
 }
 
-static void drop_parcel(struct sr_client *c, struct sr_parcel *parcel)
+static void unqueue(struct sr_client *c, struct sr_queued *queued)
 {
-    *(parcel->previous ? &parcel->previous->next : &c->first_parcel) = parcel->next;
-    *(parcel->next ? &parcel->next->previous : &c->last_parcel) = parcel->previous;
-    free(parcel);
+    *(queued->previous ? &queued->previous->next : &c->first_queued) = queued->next;
+    *(queued->next ? &queued->next->previous : &c->last_queued) = queued->previous;
+    free(queued);
 }
 
-static void stage_parcels(struct sr_client *c)
+static void stage_queued(struct sr_client *c)
 {
-    for (uint32_t slot; c->first_parcel && (slot = take_slot(c)) != NO_SLOT;) {
-        struct sr_parcel *parcel = c->first_parcel;
-        memcpy(slot_at(c, slot), parcel->slot, parcel->size);
-        stage(c, slot, parcel->call);
-        drop_parcel(c, parcel);
+    for (struct sr_queued *queued; (queued = c->first_queued);) {
+        uint32_t slot = take_slot(c, queued->need);
+        if (slot == NO_SLOT)
+            return;
+        memcpy(slot_at(c, slot), queued->slot, queued->need.request);
+        stage(c, slot, queued->call, queued->sharer);
+        unqueue(c, queued);
     }
 }
 
-void sr_client_publish(struct sr_client *c)
+/* Tells the batcher how many threads and sharers have been answered, and are yet to ask again. */
+static void announce_coming(struct sr_client *c)
 {
-    stage_parcels(c);
-    if (!c->staged)
-        return;
-    int coming = 0;
-    for (uint32_t word = 0; c->calls > 1 && word < c->geometry->slot_words; word++)
-        coming += __builtin_popcountll(c->blocking[word] & ~sr_client_open(c, word));
-    atomic_store_explicit(&c->block->coming, (uint32_t)coming, memory_order_relaxed);
+    uint64_t coming = 0;
+    for (uint32_t word = 0; (c->calls > 1 || c->sharers.count > 1) && word < SR_SLOT_WORDS; word++)
+        for (uint64_t bits = c->may_ask_again[word] & ~sr_client_open(c, word); bits;) {
+            const struct sr_call *call = c->call_in[word * 64 + sr_pop_bit(&bits)];
+            coming += call->blocking || call->sharer->calls == 1;
+        }
+    if (c->sharers.idle) {
+        uint64_t wait = atomic_load_explicit(&c->reader->max_wait, memory_order_relaxed);
+        int64_t since = c->last_asked_at - SR_ACTIVE_TIME - (int64_t)sr_min(wait, INT64_MAX / 2);
+        coming += sr_sharers_idle_since(&c->sharers, since);
+    }
+    atomic_store_explicit(&c->block->coming, (uint32_t)sr_min(coming, SR_MAX_SLOTS - 1),
+                          memory_order_relaxed);
+}
+
+static void open_staged_slots(struct sr_client *c)
+{
+    announce_coming(c);
     /* One store for each run of slots in a word, so that none shows before an earlier one. */
     for (uint32_t i = 0; i < c->staged; i++) {
         uint32_t word = c->staged_slots[i] / 64u;
@@ -220,22 +277,54 @@ void sr_client_publish(struct sr_client *c)
     ring(c);
 }
 
+void sr_client_publish(struct sr_client *c)
+{
+    stage_queued(c);
+    if (c->staged)
+        open_staged_slots(c);
+    set_backlog(c, c->first_queued);
+    leave_room_if_idle(c);
+}
+
+void sr_client_publish_later(struct sr_client *c) { set_backlog(c, true); }
+
+/* Gives the call a slot, or else private memory in which to wait for one. */
+static int find_place(struct sr_client *c, struct sr_call *call, uint64_t size)
+{
+    const struct sr_geometry *g = c->geometry;
+    struct sr_need need = {
+        .request = g->request_at + (call->head.operation == SR_CALL ? size : 0),
+        .reply = sizeof(struct sr_reply_head) + sr_max(reply_bytes(g, &call->head), SR_ERROR_BYTES),
+    };
+    call->slot = c->first_queued ? NO_SLOT : take_slot(c, need);
+    if (call->slot != NO_SLOT) {
+        call->request = slot_at(c, call->slot) + g->request_at;
+        return SHM_RING_OK;
+    }
+    int status = sr_room_guarantee(&c->room, need);
+    if (status)
+        return status;
+    if (!(call->queued = malloc(sizeof *call->queued + need.request)))
+        return sr_fail_segment(ENOMEM, "out of memory");
+    *call->queued = (struct sr_queued){.call = call, .need = need};
+    call->request = call->queued->slot + g->request_at;
+    return SHM_RING_OK;
+}
+
 int sr_call_begin(struct sr_client *c, struct sr_call *call, struct sr_request_head head,
                   uint64_t size)
 {
-    const struct sr_geometry *g = c->geometry;
-    *call = (struct sr_call){.head = head, .slot = c->first_parcel ? NO_SLOT : take_slot(c)};
-    size = g->request_at + (head.operation == SR_CALL ? size : 0);
-    if (call->slot == NO_SLOT) {
-        if (!(call->parcel = malloc(sizeof *call->parcel + size)))
-            return sr_fail_segment(ENOMEM, "out of memory");
-        *call->parcel = (struct sr_parcel){.call = call, .size = size};
+    bool sets_params = head.operation == SR_SET_PARAMS;
+    *call = (struct sr_call){.head = head};
+    int status = sr_room_enter(&c->room);
+    if (!status && sets_params)
+        status = sr_room_hold_params(&c->room, head.rows);
+    if (status || (status = find_place(c, call, size))) {
+        leave_room_if_idle(c);
+        return status;
     }
-    if (head.operation == SR_SET_PARAMS)
-        call->request = c->lane + g->params_at;
-    else
-        call->request =
-            (call->parcel ? call->parcel->slot : slot_at(c, call->slot)) + g->request_at;
+    if (sets_params)
+        call->request = c->lane + c->geometry->params_at;
     set_state(call, SR_CALL_FILLING);
     c->calls++;
     return SHM_RING_OK;
@@ -243,22 +332,27 @@ int sr_call_begin(struct sr_client *c, struct sr_call *call, struct sr_request_h
 
 void sr_call_send(struct sr_client *c, struct sr_call *call)
 {
-    struct sr_parcel *parcel = call->parcel;
-    char *slot = parcel ? parcel->slot : slot_at(c, call->slot);
+    struct sr_queued *queued = call->queued;
+    char *slot = queued ? queued->slot : slot_at(c, call->slot);
+    uint64_t sharer = call->sharer ? call->sharer->number : 0;
+    if (call->sharer)
+        sr_sharers_begin_call(&c->sharers, call->sharer);
     if (sr_has_flags(c->geometry, &call->head))
-        sr_flags_send(c, &call->head, sr_slot_flags(slot));
+        sr_flags_send(&c->flags, &call->head, sr_slot_flags(slot));
     call->head.asked_at = c->last_asked_at = (int64_t)sr_max(sr_os_now(), c->last_asked_at + 1);
-    call->head.epoch = c->epoch;
-    call->head.params_rows = c->params_rows;
+    call->head.epoch = c->flags.epoch;
+    call->head.params_rows = c->flags.params_rows;
     memcpy(slot, &call->head, sizeof call->head);
-    if (!parcel) {
-        stage(c, call->slot, call);
+    if (!queued) {
+        stage(c, call->slot, call, sharer);
         return;
     }
-    parcel->previous = c->last_parcel;
-    *(c->last_parcel ? &c->last_parcel->next : &c->first_parcel) = parcel;
-    c->last_parcel = parcel;
+    queued->sharer = sharer;
+    queued->previous = c->last_queued;
+    *(c->last_queued ? &c->last_queued->next : &c->first_queued) = queued;
+    c->last_queued = queued;
     set_state(call, SR_CALL_QUEUED);
+    set_backlog(c, true);
 }
 
 int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **reply)
@@ -271,7 +365,7 @@ int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **repl
         return sr_damaged(c->endpoint.segment->name, "a reply's length is out of range");
     bool settles = !call->collected && sr_has_flags(c->geometry, &call->head);
     call->collected = true;
-    int status = settles ? sr_flags_settle(c, &call->head, &head) : SHM_RING_OK;
+    int status = settles ? sr_flags_settle(&c->flags, &call->head, &head) : SHM_RING_OK;
     if (status)
         return status;
     if (head.error_bytes)
@@ -284,10 +378,20 @@ int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **repl
 void sr_call_forget(struct sr_call *call)
 {
     if (call->state == SR_CALL_FILLING)
-        free(call->parcel);
+        free(call->queued);
     free(call->moved);
     call->moved = NULL;
     set_state(call, SR_CALL_ENDED);
+}
+
+/* A control request is never withdrawn: the row flags already count on it. */
+static void withdraw(struct sr_client *c, const struct sr_call *call)
+{
+    if (call->head.operation != SR_CALL || sr_call_is_answered(c, call))
+        return;
+    set_withdrawn(c, call->slot, true);
+    /* [withdraw fence] is the ring's: the bit is out before the caller hears that it gave up. */
+    ring(c);
 }
 
 void sr_call_end(struct sr_client *c, struct sr_call *call, bool deliver)
@@ -295,16 +399,61 @@ void sr_call_end(struct sr_client *c, struct sr_call *call, bool deliver)
     enum sr_call_state state = call->state;
     if (state == SR_CALL_ENDED)
         return;
-    if (state != SR_CALL_FILLING && !call->collected && sr_has_flags(c->geometry, &call->head))
-        sr_flags_take_back(c, &call->head, state != SR_CALL_QUEUED || deliver);
+    bool was_sent = state != SR_CALL_FILLING;
+    bool withdraws = state == SR_CALL_SENT && !call->collected && !deliver;
+    /* A withdrawal may come too late, and the client cannot tell, so the state is in doubt. */
+    if (was_sent && (!call->collected || call->reply_lost) &&
+        sr_has_flags(c->geometry, &call->head))
+        sr_flags_take_back(&c->flags, &call->head, state != SR_CALL_QUEUED || deliver);
+    if (withdraws)
+        withdraw(c, call);
     if (state == SR_CALL_QUEUED && deliver)
-        call->parcel->call = NULL;
+        call->queued->call = NULL;
     else if (state == SR_CALL_QUEUED)
-        drop_parcel(c, call->parcel);
-    else if (state != SR_CALL_MOVED && !call->parcel)
-        vacate(c, call->slot, state == SR_CALL_FILLING || call->collected);
+        unqueue(c, call->queued);
+    else if (state != SR_CALL_MOVED && !call->queued)
+        vacate(c, call->slot, !was_sent || call->collected);
+    if (was_sent && call->sharer)
+        sr_sharers_end_call(&c->sharers, call->sharer, call->collected);
     sr_call_forget(call);
     c->calls--;
-    if (c->first_parcel)
+    if (c->first_queued || state == SR_CALL_QUEUED || withdraws)
         sr_client_publish(c);
+    leave_room_if_idle(c);
+}
+
+static bool is_of(uint64_t number, const struct sr_sharer *sharer)
+{
+    return number && (!sharer || number == sharer->number);
+}
+
+bool sr_client_has_unanswered(const struct sr_client *c, const struct sr_sharer *sharer)
+{
+    for (uint32_t word = 0; word < c->geometry->slot_words; word++)
+        for (uint64_t open = sr_client_open(c, word) & ~c->withdrawn[word]; open;)
+            if (is_of(c->sharer_in[word * 64 + sr_pop_bit(&open)], sharer))
+                return true;
+    for (const struct sr_queued *queued = c->last_queued; queued; queued = queued->previous)
+        if (is_of(queued->sharer, sharer))
+            return true;
+    return false;
+}
+
+void sr_client_drop_queued(struct sr_client *c, const struct sr_sharer *sharer)
+{
+    for (struct sr_queued *queued = c->first_queued, *next; queued; queued = next) {
+        next = queued->next;
+        if (!queued->call && is_of(queued->sharer, sharer))
+            unqueue(c, queued);
+    }
+    sr_client_publish(c);
+}
+
+void sr_client_remove_sharer(struct sr_client *c, struct sr_sharer *sharer)
+{
+    sr_sharers_leave(&c->sharers, sharer);
+    if (atomic_load_explicit(&c->block->coming, memory_order_relaxed)) {
+        announce_coming(c); /* a batch may be waiting for it */
+        ring(c);
+    }
 }

@@ -18,12 +18,14 @@
 #ifndef SR_CLIENT_H
 #define SR_CLIENT_H
 
-#include "slot.h"
+#include "flags.h"
+#include "room.h"
+#include "sharers.h"
 
 enum sr_call_state {
     SR_CALL_ENDED, /* or not begun */
     SR_CALL_FILLING,
-    SR_CALL_QUEUED, /* its request is in `parcel` */
+    SR_CALL_QUEUED, /* its request is in `queued` */
     SR_CALL_SENT,   /* its request, and then its reply, are in `slot` */
     SR_CALL_MOVED,  /* its reply is in `moved` */
 };
@@ -33,18 +35,24 @@ struct sr_call {
     struct sr_request_head head;
     char *request;
     uint32_t slot;
-    struct sr_parcel *parcel;
+    struct sr_queued *queued;
     char *moved;
     uint32_t readers; /* who are reading its reply where it lies */
-    bool blocking;    /* a thread waits for it, and will probably ask again */
     bool collected;
+
+    /* The caller may set these two before it sends the call. */
+    struct sr_sharer *sharer;
+    bool blocking; /* a thread waits for it, and will probably ask again */
+
+    bool reply_lost; /* the caller sets it, if it collected the reply and could not pass it on */
 };
 
 /* A request that waits for a slot. */
-struct sr_parcel {
-    struct sr_parcel *next, *previous;
+struct sr_queued {
+    struct sr_queued *next, *previous;
     struct sr_call *call; /* or NULL if nobody wants the reply */
-    uint64_t size;
+    uint64_t sharer;      /* its number, or 0 */
+    struct sr_need need;
     _Alignas(16) char slot[]; /* the start of one */
 };
 
@@ -60,26 +68,37 @@ struct sr_client {
     uint64_t asked[SR_SLOT_WORDS], published[SR_SLOT_WORDS];
     uint64_t taken[SR_SLOT_WORDS];
     uint64_t abandoned[SR_SLOT_WORDS]; /* taken, until an answer that nobody wants has come */
-    uint64_t blocking[SR_SLOT_WORDS];
-    uint32_t allocated, staged, calls;
-    int64_t grow_after, last_asked_at;
-    struct sr_parcel *first_parcel, *last_parcel;
-    uint8_t staged_slots[SR_MAX_SLOTS];
-    struct sr_call *call_in[SR_MAX_SLOTS];
-
+    uint64_t withdrawn[SR_SLOT_WORDS];
+    uint64_t may_ask_again[SR_SLOT_WORDS]; /* its caller may, once it has the reply */
+    uint32_t staged, calls;
+    bool backlog; /* as in the lane's block */
+    int64_t last_asked_at;
     int64_t version;       /* of the last reply, or -1 */
     int64_t death_seen_at; /* of a server's batcher, or 0 */
-    uint32_t epoch, params_rows;
-    uint8_t flags[]; /* for each row's next request; then, as many again, for the one in flight */
+    struct sr_queued *first_queued, *last_queued;
+    struct sr_sharers sharers;
+    struct sr_flags flags;
+    uint8_t staged_slots[SR_MAX_SLOTS];
+    struct sr_call *call_in[SR_MAX_SLOTS];
+    uint64_t sharer_in[SR_MAX_SLOTS]; /* the number of the one who asked, or 0 */
+    struct sr_room room;
+    uint8_t flag_memory[];
 };
 
 int sr_client_new(const struct sr_segment *segment, struct sr_endpoint **endpoint);
 
-/* Fails if the channel is finished, or if the request needs a state that is unknown. */
+/* The same, with a seat on this batcher if it has one free. */
+int sr_client_new_on(const struct sr_segment *segment, uint32_t batcher,
+                     struct sr_endpoint **endpoint);
+
+/* Before the first call: starts from these records of params, as if they had been set. */
+int sr_client_adopt_params(struct sr_client *c, const char *params, uint32_t rows);
+
+/* Fails if the channel takes no more requests, or if this one needs a state that is unknown. */
 int sr_client_check(const struct sr_client *c, const struct sr_request_head *head);
 
-/* Whether all that is open was given up on. A blocking call waits that out, so that retries do not
- * pile up; and SR_SET_PARAMS must, because it overwrites the params in the lane. */
+/* With state or params: whether the request in the one slot was given up on, and is still open.
+ * SR_SET_PARAMS must wait that out, because it overwrites the params in the lane. */
 bool sr_client_is_behind(const struct sr_client *c);
 
 /* `head` gives the operation, method, rows and length, and `size` the bytes of the payload. */
@@ -90,18 +109,26 @@ void sr_call_send(struct sr_client *c, struct sr_call *call);
 /* Moves waiting requests into free slots, and shows the batcher all that was sent. */
 void sr_client_publish(struct sr_client *c);
 
+/* In place of that: tells whoever closes the channel that there is more to be published. */
+void sr_client_publish_later(struct sr_client *c);
+
 /* Returns SHM_RING_OK, or SHM_RING_REMOTE_ERROR with the batcher's text, or SHM_RING_MISUSE if the
  * state was lost. While call->readers is raised, the reply stays where it is. */
 int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **reply);
 
-/* Frees the call's slot, or gives it up. A request that still waits is dropped unless `deliver`. */
+/* Frees the call's slot, or gives it up. An unanswered request is withdrawn, unless `deliver`. */
 void sr_call_end(struct sr_client *c, struct sr_call *call, bool deliver);
 
 /* The same for a call whose client has been freed, or is the parent process's. */
 void sr_call_forget(struct sr_call *call);
 
-/* A NULL mask means every row. */
-int sr_client_reset(struct sr_client *c, const uint8_t *mask, size_t rows);
+/* These take one sharer, or NULL for all. The first says whether a request is yet to be answered,
+ * and has not been withdrawn. The second drops those that wait for a slot and have no call. */
+bool sr_client_has_unanswered(const struct sr_client *c, const struct sr_sharer *sharer);
+void sr_client_drop_queued(struct sr_client *c, const struct sr_sharer *sharer);
+
+/* A sharer joins with sr_sharers_join(), and leaves with this. */
+void sr_client_remove_sharer(struct sr_client *c, struct sr_sharer *sharer);
 
 /* The slots of one word whose requests await their replies. */
 static inline uint64_t sr_client_open(const struct sr_client *c, uint32_t word)

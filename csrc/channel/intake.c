@@ -58,6 +58,7 @@ static bool needs_lost_state(const struct sr_batcher *b, struct sr_request *requ
 static void enqueue(struct sr_batcher *b, struct sr_request *request)
 {
     struct sr_requests alone;
+    b->has_unwanted |= sr_request_is_withdrawn(request); /* while it waited for its params */
     if (needs_lost_state(b, request)) {
         alone = list_of(request);
         sr_answer_state_lost(b, &alone);
@@ -80,6 +81,7 @@ static void enqueue(struct sr_batcher *b, struct sr_request *request)
 static void admit(struct sr_batcher *b, struct sr_request *request)
 {
     struct sr_caller *caller = request->caller;
+    caller->params_missed |= request->head.brings_params != 0;
     caller->params_missed &= request->head.params_rows > 0;
     if (caller->params_missed)
         sr_requests_push(&b->controls, request);
@@ -152,12 +154,48 @@ static void unwatch(struct sr_batcher *b, struct sr_caller *caller)
         }
 }
 
+static void heed_withdrawals(struct sr_batcher *b, struct sr_caller *caller)
+{
+    for (uint32_t word = 0; word < b->geometry->slot_words; word++) {
+        /* [heed] comes after [notice], which is an acquire, and so sees each [renew] before it. */
+        uint64_t bits = atomic_load_explicit(&caller->block->withdrawn[word], memory_order_relaxed);
+        bits &= caller->noticed[word] ^ caller->answered[word];
+        b->has_unwanted |= (bits & ~caller->withdrawn[word]) != 0;
+        caller->withdrawn[word] |= bits;
+    }
+}
+
+static void take_out_unwanted(struct sr_requests *list, struct sr_requests *unwanted)
+{
+    for (struct sr_request *previous = NULL, *request;
+         (request = previous ? previous->next : list->first);) {
+        if (!sr_request_is_withdrawn(request)) {
+            previous = request;
+            continue;
+        }
+        if (previous && request->ends_rerun)
+            previous->ends_rerun = true;
+        sr_requests_push(unwanted, sr_requests_remove(list, previous));
+    }
+}
+
+static void pass_over_unwanted(struct sr_batcher *b)
+{
+    struct sr_requests unwanted = {0};
+    take_out_unwanted(&b->calls, &unwanted);
+    take_out_unwanted(&b->reruns, &unwanted);
+    sr_answer_unwanted(b, &unwanted);
+    b->has_unwanted = false;
+}
+
 static uint32_t scan_lane(struct sr_batcher *b, struct sr_caller *caller, int64_t active_since)
 {
     if (!caller->open)
         __builtin_prefetch(caller->lane); /* so that its cache miss and the bit's overlap */
     for (struct sr_requests found = notice(b, caller); found.first;)
         admit(b, sr_requests_pop(&found));
+    if (caller->open)
+        heed_withdrawals(b, caller);
     bool active = caller->answered_at && caller->answered_at > active_since;
     if (active && caller->open)
         return atomic_load_explicit(&caller->block->coming, memory_order_relaxed) % SR_MAX_SLOTS;
@@ -180,6 +218,8 @@ uint32_t sr_intake_scan(struct sr_batcher *b, int64_t active_since)
     for (uint32_t word = 0; word * 64 < b->opened; word++)
         for (uint64_t bits = watched(b, word); bits;)
             expected += scan_lane(b, &b->callers[word * 64 + sr_pop_bit(&bits)], active_since);
+    if (b->has_unwanted)
+        pass_over_unwanted(b);
     return expected;
 }
 

@@ -4,8 +4,8 @@
 
 #include "batcher.h"
 
-/* Queues new requests. Returns how many more are expected soon, from clients that were answered
- * after `active_since`. */
+/* Queues new requests, and answers those that were withdrawn. Returns how many more are expected
+ * soon, from clients that were answered after `active_since`. */
 uint32_t sr_intake_scan(struct sr_batcher *b, int64_t active_since);
 
 /* Expects nothing more from clients that have left. */

@@ -10,10 +10,11 @@ struct sr_caller {
     char *lane;
     struct sr_doorbell client;
     uint64_t noticed[SR_SLOT_WORDS], answered[SR_SLOT_WORDS];
+    uint64_t withdrawn[SR_SLOT_WORDS]; /* of the open ones, as far as it has seen */
     int64_t answered_at;
     uint32_t index;
     uint32_t open;      /* requests that were noticed, and not yet answered */
-    bool params_missed; /* any that it has set went to an earlier batcher */
+    bool params_missed; /* any that lie in its lane are yet to be loaded */
 };
 
 struct sr_request {
@@ -35,6 +36,11 @@ struct sr_requests {
 static inline struct sr_extent sr_request_extent(const struct sr_request *request)
 {
     return (struct sr_extent){request->head.rows, request->head.length};
+}
+
+static inline bool sr_request_is_withdrawn(const struct sr_request *request)
+{
+    return request->caller->withdrawn[request->index / 64] & sr_bit(request->index);
 }
 
 /* Puts the request after `previous`, or first if that is NULL. */

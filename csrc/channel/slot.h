@@ -7,6 +7,12 @@
  * the dead one's seat reads from the bits alone what is open. Replies need no order, the batcher
  * never waits to write one, and none can be taken for another's.
  *
+ * A client withdraws an open request by setting the slot's bit in `withdrawn`. The slot stays the
+ * batcher's, which looks at those bits in each scan, and answers such a request without running it.
+ * A batch leaves right after a scan, so a request that was withdrawn before then is not in it. The
+ * client clears the bit before it opens the slot again, and the batcher reads the bit only after it
+ * has noticed the request, so a bit is never taken to be about a later request.
+ *
  * A batcher scans only the lanes whose bits are set in its `watched`, so that idle seats cost it
  * nothing. It clears the bit of a lane that has gone quiet, and the client sets it again:
  *
@@ -21,6 +27,15 @@
 
 #include "../sync/endpoint.h"
 #include "payload.h"
+
+/* A client that was answered this recently is expected to ask again. */
+#define SR_ACTIVE_TIME (20 * SR_MS)
+
+static inline bool sr_channel_is_closing(const struct sr_segment *segment)
+{
+    /* Relaxed is enough: it guards no data, and a request that misses it is answered or fails. */
+    return atomic_load_explicit(&segment->header->closing, memory_order_relaxed);
+}
 
 static inline uint64_t sr_bit(uint32_t index) { return UINT64_C(1) << index % 64; }
 
@@ -52,7 +67,7 @@ static inline uint32_t sr_reply_side(const struct sr_request_head *head)
 /* State and params belong to the plain call, so only its requests carry row flags. */
 static inline bool sr_has_flags(const struct sr_geometry *g, const struct sr_request_head *head)
 {
-    return g->flagged && !head->method;
+    return g->stateful && !head->method;
 }
 
 #endif

@@ -50,9 +50,18 @@ extern PyMethodDef segment_functions[];
 PyObject *stream(PyObject *module, PyObject *args);
 void stream_bytes(char *to, const char *from, size_t size); /* a copy past the cache */
 
+/* How a process gives its clients to a channel's batchers; see client_seat.h. */
+struct turns {
+    unsigned forks;
+    uint32_t taken;
+    bool has_start;
+    uint32_t start; /* the batcher of turn 0 */
+};
+
 typedef struct {
     PyObject_HEAD
     struct sr_segment *core;
+    struct turns turns;
 } Segment;
 
 /* An array over part of the segment, which it keeps mapped. Steals `dtype`. */

@@ -1,9 +1,8 @@
-/* The steps of a client's call: its arguments, sending, waiting and collecting. */
-#include "client.h"
+#include "call.h"
 
 static int failure(const struct visit *visit, int status)
 {
-    return endpoint_status(&visit->client->endpoint, status);
+    return endpoint_status(&visit->seat->endpoint, status);
 }
 
 static bool is_timeout(PyObject *name)
@@ -65,61 +64,67 @@ PyObject *request_of(Codec *codec, PyObject *args, PyObject *keywords)
     return request;
 }
 
-static bool is_over(const struct sr_client *c, const struct sr_call *call, enum awaited awaited)
+static bool is_over(const struct visit *visit, const struct sr_call *call, enum awaited awaited)
 {
-    if (awaited == REPLY)
+    const struct sr_client *c = visit->core;
+    switch (awaited) {
+    case REPLY:
         return call->state == SR_CALL_ENDED || sr_call_is_answered(c, call);
-    return awaited == ABANDONED ? !sr_client_is_behind(c) : !c->first_parcel;
+    case CAUGHT_UP:
+        return !sr_client_is_behind(c);
+    case EMPTY_QUEUE:
+        return !c->first_queued;
+    default:
+        return !sr_client_has_unanswered(c, visit->client ? &visit->client->sharer : NULL);
+    }
 }
 
+/* What has come is delivered even if the client has been closed since: close() waited for it. */
 int call_wait(struct visit *visit, const struct sr_call *call, enum awaited awaited)
 {
     struct timeout *timeout = &visit->timeout;
     struct sr_waiter waiter;
     int status = SHM_RING_OK;
-    if (is_over(visit->core, call, awaited))
+    if (is_over(visit, call, awaited))
         return 0;
     if (!timeout->deadline)
         timeout->deadline = sr_deadline(timeout->seconds);
     sr_waiter_begin(&waiter, visit->core, call);
     while (status <= SHM_RING_OK) {
-        if (PyErr_CheckSignals() || client_check(visit))
+        if (PyErr_CheckSignals() || (!is_ours(visit) && visit_check(visit)))
             return -1;
-        if ((status = sr_waiter_aim(&waiter)) || is_over(visit->core, call, awaited))
+        if ((status = sr_waiter_aim(&waiter)) || is_over(visit, call, awaited))
             break;
+        if (visit_check(visit))
+            return -1;
         /* A poll cannot block, and retaking the GIL beside a busy thread costs milliseconds. */
         PyThreadState *thread = timeout->seconds == 0 ? NULL : PyEval_SaveThread();
         status = sr_waiter_wait(&waiter, timeout->deadline);
         if (thread)
             PyEval_RestoreThread(thread);
-        /* One answer is enough for a client that is behind: others may go on abandoning calls. */
-        if (!status && (awaited == ABANDONED || is_over(visit->core, call, awaited)))
+        if (!status && is_over(visit, call, awaited))
             break;
     }
     sr_waiter_end(&waiter);
-    return client_check(visit) ||
-                   failure(visit, status == SHM_RING_TIMEOUT ? sr_waiter_give_up(&waiter) : status)
-               ? -1
-               : 0;
+    if (!status)
+        return 0;
+    if (status == SHM_RING_TIMEOUT)
+        status = sr_waiter_give_up(&waiter);
+    return visit_check(visit) || failure(visit, status) ? -1 : 0;
 }
 
-/* With state or params, a new request gives up the last, unless somebody still counts on that. */
-static int make_way(struct visit *visit, const struct sr_request_head *head, enum delivery delivery)
+int call_wait_for_all(struct visit *visit)
 {
-    Pending *current = visit->client->current;
-    if (current && current->claimed) {
-        PyErr_SetString(errors[ERROR_MISUSE],
-                        "this client has state or params, and a request in flight: take its "
-                        "result() first, or use a second client to overlap");
-        return -1;
-    }
-    if (current)
-        pending_give_up(current);
-    if (failure(visit, sr_client_check(visit->core, head)))
-        return -1;
-    bool may_wait =
-        delivery == BLOCKING || (delivery == SUBMITTED && visit->core->geometry->flagged);
-    return may_wait ? call_wait(visit, NULL, ABANDONED) : 0;
+    if (!call_wait(visit, NULL, ALL_REPLIES))
+        return 0;
+    static const enum error ENDINGS[] = {ERROR_TIMEOUT, ERROR_CLOSED, ERROR_PEER_DIED,
+                                         ERROR_SEGMENT};
+    for (size_t i = 0; i < sizeof ENDINGS / sizeof *ENDINGS; i++)
+        if (PyErr_ExceptionMatches(errors[ENDINGS[i]])) {
+            PyErr_Clear();
+            return 0;
+        }
+    return -1;
 }
 
 static int encode(struct visit *visit, Codec *codec, PyObject *value, struct columns *columns,
@@ -130,7 +135,7 @@ static int encode(struct visit *visit, Codec *codec, PyObject *value, struct col
         head->rows = 1;
         return 0;
     }
-    if (codec_encode(codec, value, most, columns) || client_check(visit))
+    if (codec_encode(codec, value, most, columns) || visit_check(visit))
         return -1;
     if (most && columns->rows > most) {
         PyErr_Format(errors[ERROR_SPEC], "expected at most rows=%u rows, got %zd", most,
@@ -153,31 +158,63 @@ static bool is_half_a_burst(const struct sr_client *c)
     return c->staged >= LEAST_HALF && c->staged == (c->calls + 1) / 2;
 }
 
+/* The client keeps a copy of all its params, for when it is pickled or its process forks. */
+static int remember_params(struct visit *visit, const struct sr_call *call)
+{
+    const struct sr_client *c = visit->core;
+    uint32_t rows = (uint32_t)sr_max(c->flags.params_rows, call->head.rows);
+    uint64_t size = rows * c->geometry->records[SR_PARAMS].size;
+    PyObject *params = PyBytes_FromStringAndSize(call->request, (Py_ssize_t)size);
+    if (!params)
+        return -1;
+    Py_XDECREF(visit->client->params);
+    visit->client->params = params;
+    visit->client->params_rows = rows;
+    return 0;
+}
+
+/* With state or params, the one slot may still hold a request that was given up on. */
+static int await_turn(struct visit *visit, const struct sr_request_head *head,
+                      enum delivery delivery)
+{
+    if (failure(visit, sr_client_check(visit->core, head)))
+        return -1;
+    if (delivery == STAGED || !visit->core->geometry->stateful)
+        return 0;
+    return call_wait(visit, NULL, CAUGHT_UP) || visit_check_open(visit) ? -1 : 0;
+}
+
 static int fill(struct visit *visit, struct sr_call *call, struct sr_request_head head,
-                Codec *codec, PyObject *value, struct columns *columns, enum delivery delivery)
+                Codec *codec, PyObject *value, struct columns *columns, enum delivery delivery,
+                make_way_function make_way)
 {
     uint64_t size = 0;
     head.rows = visit->core->geometry->max_rows;
-    if ((codec && encode(visit, codec, value, columns, &head, &size)) ||
-        make_way(visit, &head, delivery) ||
+    if ((codec && encode(visit, codec, value, columns, &head, &size)) || visit_check_open(visit) ||
+        (visit->seat->current && make_way(visit->seat->current)) ||
+        await_turn(visit, &head, delivery) ||
         failure(visit, sr_call_begin(visit->core, call, head, size)))
         return -1;
     if (codec)
         COPYING(size, sr_payload_pack(codec->record, call->request,
                                       (struct sr_extent){head.rows, head.length}, columns->data, 0,
                                       head.length));
-    if (client_check(visit))
+    if (visit_check_open(visit) ||
+        (head.operation == SR_SET_PARAMS && remember_params(visit, call)))
         return -1;
+    call->sharer = &visit->client->sharer;
     call->blocking = delivery == BLOCKING;
     sr_call_send(visit->core, call);
     if (delivery != STAGED || is_half_a_burst(visit->core))
         sr_client_publish(visit->core);
+    else
+        sr_client_publish_later(visit->core);
     return 0;
 }
 
 /* Each call has columns of its own, since converting a value can let another thread in. */
 int call_send(struct visit *visit, struct sr_call *call, struct sr_request_head head,
-              PyObject *value, enum delivery delivery)
+              PyObject *value, enum delivery delivery, make_way_function make_way)
 {
     enum { FEW = 8 };
     char *data[FEW];
@@ -185,21 +222,21 @@ int call_send(struct visit *visit, struct sr_call *call, struct sr_request_head 
     union scalar scalars[FEW];
     uint32_t side = head.operation == SR_CALL ? sr_request_side(head.method) : SR_PARAMS;
     Codec *codec =
-        head.operation == SR_GET_STATE ? NULL : endpoint_codec(&visit->client->endpoint, side);
+        head.operation == SR_GET_STATE ? NULL : endpoint_codec(&visit->seat->endpoint, side);
     uint32_t count = codec ? codec->record->count : 0;
     struct columns columns = {.count = count, .data = data, .owners = owners, .scalars = scalars};
     if (count > FEW)
         columns = (struct columns){0};
     int failed = (count > FEW && columns_init(&columns, count)) ||
-                 fill(visit, call, head, codec, value, &columns, delivery);
+                 fill(visit, call, head, codec, value, &columns, delivery, make_way);
     (count > FEW ? columns_free : columns_release)(&columns);
-    return failed || client_check(visit) ? -1 : 0;
+    return failed || (!is_ours(visit) && visit_check(visit)) ? -1 : 0;
 }
 
 /* With rows=, a reply has its request's rows. A call with no arguments has none to give it. */
 static bool has_leading_axis(const struct visit *visit, const struct sr_request_head *head)
 {
-    Codec *request = endpoint_codec(&visit->client->endpoint, sr_request_side(head->method));
+    Codec *request = endpoint_codec(&visit->seat->endpoint, sr_request_side(head->method));
     return visit->core->geometry->plan.rows && !codec_takes_nothing(request);
 }
 
@@ -207,23 +244,26 @@ PyObject *call_collect(struct visit *visit, struct sr_call *call, int64_t *versi
 {
     struct sr_client *c = visit->core;
     const char *payload;
-    /* A handler that raised just after the return would lose a reply that had advanced the state.
-     */
-    if (c->geometry->flagged && (PyErr_CheckSignals() || client_check(visit)))
-        return NULL;
     if (failure(visit, sr_call_collect(c, call, &payload)))
         return NULL;
     *version = c->version;
     if (call->head.operation == SR_SET_PARAMS)
         return Py_NewRef(Py_None);
     Codec *codec = (Codec *)Py_NewRef(
-        (PyObject *)endpoint_codec(&visit->client->endpoint, sr_reply_side(&call->head)));
+        (PyObject *)endpoint_codec(&visit->seat->endpoint, sr_reply_side(&call->head)));
     struct sr_extent extent = {call->head.rows, call->head.length};
     bool batched = has_leading_axis(visit, &call->head);
     call->readers++;
     PyObject *reply = codec_decode_payload(codec, payload, extent, batched);
     call->readers--;
     Py_DECREF((PyObject *)codec);
+    /* A handler that raised just after the return would lose, unseen, a reply that has advanced the
+     * state. So those that are due run here, after the copy, which is what takes time. */
+    if (reply && is_ours(visit) && c->geometry->stateful && PyErr_CheckSignals())
+        Py_CLEAR(reply);
+    if (reply && !is_ours(visit) && visit_check(visit))
+        Py_CLEAR(reply);
+    call->reply_lost = !reply;
     return reply;
 }
 

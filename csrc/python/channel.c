@@ -1,8 +1,8 @@
 /* The types and constants that channels add to the module. */
-#include "client.h"
+#include "pending.h"
 
-extern PyType_Spec client_spec, batcher_spec, pending_spec;
-extern PyMethodDef owner_functions[];
+extern PyType_Spec client_spec, client_seat_spec, batcher_spec, pending_spec;
+extern PyMethodDef owner_functions[], closing_functions[];
 bool add_watcher(PyObject *module);
 
 bool add_channel(PyObject *module)
@@ -28,8 +28,10 @@ bool add_channel(PyObject *module)
         CONSTANT(LOCK_UPDATE_QUEUE),
         {0},
     };
-    return add_constants(module, CONSTANTS) && add_type(module, &client_spec, endpoint_type) &&
+    return add_constants(module, CONSTANTS) && add_type(module, &client_spec, NULL) &&
+           (client_seat_type = add_type(module, &client_seat_spec, endpoint_type)) &&
            add_type(module, &batcher_spec, endpoint_type) &&
            (pending_type = add_type(module, &pending_spec, NULL)) && versions_init() &&
-           add_watcher(module) && !PyModule_AddFunctions(module, owner_functions);
+           add_watcher(module) && !PyModule_AddFunctions(module, owner_functions) &&
+           !PyModule_AddFunctions(module, closing_functions);
 }

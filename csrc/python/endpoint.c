@@ -135,17 +135,22 @@ PyObject *endpoint_seat(Endpoint *self, const struct role *role)
     return Py_NewRef((PyObject *)self);
 }
 
-static PyObject *leave(Endpoint *self, PyObject *failed)
+void endpoint_close(Endpoint *self, bool failed)
 {
     forget_parent(self);
     if (self->core && !self->closed) {
         struct sr_doorbell own = self->core->bell;
-        sr_endpoint_leave(self->core, failed == Py_True);
+        sr_endpoint_leave(self->core, failed);
         sr_doorbell_ring(&own); /* for a thread or task that waits on it */
     }
     self->closed = true;
     if (self->activity == IDLE)
         endpoint_free_seat(self);
+}
+
+static PyObject *leave(Endpoint *self, PyObject *failed)
+{
+    endpoint_close(self, failed == Py_True);
     return Py_NewRef(Py_None);
 }
 

@@ -41,6 +41,9 @@ int endpoint_enter_slowly(Endpoint *self, const struct role *role, struct timeou
 void endpoint_free_seat(Endpoint *self);
 int endpoint_raise_closed(Endpoint *self);
 
+/* Leaves the seat, and frees it unless a call is inside. */
+void endpoint_close(Endpoint *self, bool failed);
+
 /* Borrowed; NULL for a side without fields. */
 static inline Codec *endpoint_codec(const Endpoint *self, uint32_t side)
 {

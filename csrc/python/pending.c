@@ -1,24 +1,57 @@
-/* _core.Pending: a submitted call. It keeps its outcome, so no exception can lose that, and it runs
- * no Python code when it is dropped. */
-#include "client.h"
+#include "pending.h"
+
+#include "call.h"
 
 PyTypeObject *pending_type;
 
+void pending_adopt(Pending *self, const struct visit *visit)
+{
+    Client *client = visit->client;
+    self->client = (Client *)Py_NewRef((PyObject *)client);
+    self->seat = (ClientSeat *)Py_NewRef((PyObject *)visit->seat);
+    self->forks = visit->forks;
+    self->claimed = true;
+    self->versions = versions_keep(client->versions);
+    if ((self->next = client->pendings))
+        self->next->previous = self;
+    client->pendings = self;
+    if (visit->core->geometry->stateful)
+        visit->seat->current = self;
+}
+
 static void end_call(Pending *self, bool deliver)
 {
-    Client *client = self->client;
-    if (client && self->forks == sr_os_forks && client->endpoint.core)
-        sr_call_end((struct sr_client *)client->endpoint.core, &self->call, deliver);
+    ClientSeat *seat = self->seat;
+    if (!seat)
+        return;
+    if (self->forks == sr_os_forks && is_seated(&seat->endpoint))
+        sr_call_end(seat_core(seat), &self->call, deliver);
     else
         sr_call_forget(&self->call);
-    if (client && client->current == self)
-        client->current = NULL;
+    if (seat->current == self)
+        seat->current = NULL;
+    *(self->previous ? &self->previous->next : &self->client->pendings) = self->next;
+    if (self->next)
+        self->next->previous = self->previous;
+    Py_CLEAR(self->seat);
 }
 
 void pending_give_up(Pending *self)
 {
     if (!self->call.readers)
         end_call(self, false);
+}
+
+int pending_make_way(Pending *self)
+{
+    if (self->claimed) {
+        PyErr_SetString(errors[ERROR_MISUSE],
+                        "this client has state or params, and a request in flight: take its "
+                        "result() first, or use a second client to overlap");
+        return -1;
+    }
+    pending_give_up(self);
+    return 0;
 }
 
 static bool is_settled(const Pending *self) { return self->reply || self->error_type; }
@@ -43,8 +76,10 @@ static int keep_error(Pending *self)
     return text ? 0 : -1;
 }
 
-static int given_up(void)
+static int given_up(const Pending *self)
 {
+    if (self->closed)
+        return raise_client_closed();
     PyErr_SetString(errors[ERROR_MISUSE], "this request was given up on: its client has moved on");
     return -1;
 }
@@ -56,7 +91,7 @@ static int collect(Pending *self, struct visit *visit)
     if (call_wait(visit, &self->call, REPLY))
         return -1;
     if (self->call.state == SR_CALL_ENDED)
-        return is_settled(self) ? 0 : given_up();
+        return is_settled(self) ? 0 : given_up(self);
     PyObject *reply = call_collect(visit, &self->call, &self->version);
     if (!reply && keep_error(self))
         return -1;
@@ -71,20 +106,47 @@ static int collect(Pending *self, struct visit *visit)
     return 0;
 }
 
+/* Collecting runs other code, so it works from a list of its own. */
+int pendings_collect(struct visit *visit)
+{
+    PyObject *answered = PyList_New(0);
+    for (Pending *pending = visit->client->pendings; answered && pending; pending = pending->next)
+        if (pending->seat == visit->seat && sr_call_is_answered(visit->core, &pending->call) &&
+            PyList_Append(answered, (PyObject *)pending))
+            Py_CLEAR(answered);
+    int failed = !answered;
+    for (Py_ssize_t i = 0; !failed && is_ours(visit) && i < PyList_Size(answered); i++)
+        failed = collect((Pending *)PyList_GetItem(answered, i), visit);
+    Py_XDECREF(answered);
+    return failed ? -1 : 0;
+}
+
+/* The newest come first, so none that waits for a slot gets one that is freed here. One whose reply
+ * another thread is reading is left to that thread. */
+void pendings_close(Client *client)
+{
+    for (Pending *pending = client->pendings, *next; pending; pending = next) {
+        next = pending->next;
+        pending->closed = true;
+        if (!pending->call.readers)
+            end_call(pending, pending->call.state != SR_CALL_QUEUED);
+    }
+}
+
 static int settle(Pending *self, PyObject *seconds)
 {
     struct visit visit;
     if (is_settled(self))
         return 0;
-    if (!self->client || self->forks != sr_os_forks)
-        return given_up();
+    if (!self->seat || self->forks != sr_os_forks)
+        return given_up(self);
     if (parse_timeout(seconds, &visit.timeout))
         return -1;
     PyObject *client = Py_XNewRef((PyObject *)self->client); /* another thread may have let it go */
-    int failed = client && client_enter(&visit, (Client *)client);
+    int failed = client && visit_client(&visit, (Client *)client);
     if (client && !failed) {
         failed = collect(self, &visit);
-        client_exit(&visit);
+        visit_exit(&visit);
     }
     Py_XDECREF(client);
     return failed;
@@ -127,9 +189,26 @@ static PyObject *unclaim(Pending *self, PyObject *Py_UNUSED(ignored))
     return Py_NewRef(Py_None);
 }
 
-static PyObject *get_client(Pending *self, void *Py_UNUSED(closure))
+/* For an acall that ended in an exception. If that came just after its reply, the reply is lost. */
+static PyObject *give_up(Pending *self, PyObject *seat)
 {
-    return Py_NewRef(self->client ? (PyObject *)self->client : Py_None);
+    pending_give_up(self);
+    if (self->reply && PyObject_TypeCheck(seat, client_seat_type) && is_seated((Endpoint *)seat)) {
+        struct sr_client *c = seat_core((ClientSeat *)seat);
+        if (sr_has_flags(c->geometry, &self->call.head))
+            sr_flags_take_back(&c->flags, &self->call.head, true);
+    }
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *get_seat(Pending *self, void *Py_UNUSED(closure))
+{
+    return Py_NewRef(self->seat ? (PyObject *)self->seat : Py_None);
+}
+
+static PyObject *get_queued_at(Pending *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromLongLong(self->call.state == SR_CALL_QUEUED ? self->call.head.asked_at : 0);
 }
 
 static void dealloc(Pending *self)
@@ -149,11 +228,16 @@ static PyMethodDef methods[] = {
      "again."},
     {"done", METHOD(done), METH_NOARGS,
      "done($self)\n--\n\nSay whether result() would return or raise without waiting."},
+    {"_give_up", METHOD(give_up), METH_O, NULL},
     {"_unclaim", METHOD(unclaim), METH_NOARGS, NULL},
     {0},
 };
 
-static PyGetSetDef properties[] = {{"_client", (getter)get_client, NULL, NULL, NULL}, {0}};
+static PyGetSetDef properties[] = {
+    {"_seat", (getter)get_seat, NULL, NULL, NULL},
+    {"_queued_at", (getter)get_queued_at, NULL, NULL, NULL},
+    {0},
+};
 
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};

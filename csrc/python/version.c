@@ -1,6 +1,6 @@
-/* A seat's version lives in a context variable, as (seat's serial, version). A context never
+/* A client's version lives in a context variable, as (its serial, version). A context never
  * forgets a variable, so they are used again, and the serial tells whose value it is. */
-#include "client.h"
+#include "version.h"
 
 struct versions {
     unsigned holders;

@@ -7,8 +7,14 @@
 
 static const char TOO_LARGE[] = "one lane would be larger than the limit of 64 GiB";
 
-/* A client's lane has as many slots as fit in this, but only those that it needs take memory. */
-#define SLOT_BUDGET (UINT64_C(32) << 20)
+/* Slots take memory only as they are used, but addresses all the time. Large slots get more than a
+ * client's budget of them, for the sake of small requests and of clients that share a seat, while
+ * the whole channel stays within this. */
+#define ADDRESS_BUDGET (UINT64_C(8) << 30)
+enum { ENOUGH_LARGE_SLOTS = 64 };
+
+/* A slot up to this size gets its memory with its seat, even if requests may need less of it. */
+#define SMALL_SLOT (UINT64_C(64) << 10)
 
 /* A product that stops just past the limit, so that sums of products cannot overflow. */
 static uint64_t times(uint64_t a, uint64_t b)
@@ -184,11 +190,31 @@ static uint64_t payload_room(const struct sr_record *record, uint64_t rows)
     return room;
 }
 
+static uint32_t count_slots(const struct sr_geometry *g)
+{
+    uint64_t by_memory = sr_min(SR_LANE_BUDGET / g->slot_bytes, SR_MAX_SLOTS);
+    uint64_t by_addresses =
+        sr_min(ADDRESS_BUDGET / g->plan.lanes / g->slot_bytes, ENOUGH_LARGE_SLOTS);
+    return g->stateful ? 1 : (uint32_t)sr_max(sr_max(by_memory, by_addresses), 1);
+}
+
+/* What every use of the lane needs is allocated with the seat, so that a lack shows early. */
+static uint64_t count_opening_bytes(const struct sr_geometry *g)
+{
+    const struct sr_record *request = &g->records[SR_REQUEST];
+    if (g->plan.kind != SR_CHANNEL)
+        return g->lane_bytes;
+    bool sizes_vary = g->plan.rows || g->plan.methods || request->arrays || request->texts;
+    if (sizes_vary && g->slot_bytes > SMALL_SLOT)
+        return 0;
+    return g->stateful ? g->lane_bytes : sr_round_up(g->slot_bytes, g->plan.page_bytes);
+}
+
 static uint64_t lay_out_channel(struct sr_geometry *g)
 {
     const struct sr_record *records = g->records;
     g->max_rows = g->plan.rows ? g->plan.rows : 1;
-    g->flagged = records[SR_STATE].count || records[SR_PARAMS].count;
+    g->stateful = records[SR_STATE].count || records[SR_PARAMS].count;
     uint64_t request = 0,
              reply = sr_max(SR_ERROR_BYTES, payload_room(&records[SR_STATE], g->max_rows));
     for (uint32_t method = 0; method <= g->plan.methods; method++) {
@@ -197,12 +223,11 @@ static uint64_t lay_out_channel(struct sr_geometry *g)
         reply = sr_max(reply, payload_room(&pair[SR_REPLY], g->max_rows));
     }
     g->request_at =
-        sizeof(struct sr_request_head) + (g->flagged ? sr_round_up(g->max_rows, 16) : 0);
+        sizeof(struct sr_request_head) + (g->stateful ? sr_round_up(g->max_rows, 16) : 0);
     g->reply_head_at = sr_round_up(g->request_at + request, 128);
     g->reply_at = g->reply_head_at + sizeof(struct sr_reply_head);
     g->slot_bytes = sr_round_up(g->reply_at + reply, 128);
-    g->slots =
-        g->flagged ? 1 : (uint32_t)sr_min(sr_max(SLOT_BUDGET / g->slot_bytes, 1), SR_MAX_SLOTS);
+    g->slots = count_slots(g);
     g->slot_words = (g->slots + 63) / 64;
     g->params_at = g->slots * g->slot_bytes;
     return g->params_at + payload_room(&records[SR_PARAMS], g->max_rows);
@@ -253,8 +278,7 @@ const char *sr_geometry_finish(struct sr_geometry *g, const struct sr_field *fie
     if (needed > SR_MAX_LANE_BYTES)
         return TOO_LARGE;
     g->lane_bytes = sr_round_up(needed, g->plan.page_bytes);
-    g->opening_bytes =
-        g->slots > 1 ? sr_round_up(g->slot_bytes, g->plan.page_bytes) : g->lane_bytes;
+    g->opening_bytes = count_opening_bytes(g);
     g->store_at = g->lanes_at + g->plan.lanes * g->lane_bytes;
     g->total = g->store_at + (g->framed ? 0 : g->plan.store_bytes);
     return g->total > SR_MAX_SEGMENT_BYTES ? "it would be larger than the limit of 4 TiB" : NULL;

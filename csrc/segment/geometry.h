@@ -9,6 +9,9 @@
 
 #include "layout.h"
 
+/* The memory that one client's requests may take, unless a single one needs more. */
+#define SR_LANE_BUDGET (UINT64_C(32) << 20)
+
 struct sr_span {
     uint64_t offset, size; /* both 0 for a ragged field */
     uint64_t item;         /* the bytes of one item of a ragged array */
@@ -39,7 +42,7 @@ struct sr_geometry {
 
     /* A channel's lane: slots, then params. A slot: head, row flags and request; head and reply. */
     uint32_t max_rows, slots, slot_words;
-    bool flagged; /* it has state or params, and so one slot */
+    bool stateful; /* it has state or params, and so one slot */
     uint64_t slot_bytes, request_at, reply_head_at, reply_at, params_at;
 };
 

@@ -95,6 +95,7 @@ struct sr_header {
     SR_LINE _Atomic uint32_t finished; /* an sr_ending; the first to set it wins */
     _Atomic uint32_t events;     /* a hint: it changes after finish and after a seat is left */
     _Atomic uint32_t lanes_used; /* no lane at or past this was ever taken */
+    _Atomic uint32_t closing;    /* a channel takes no new request; see closing.h */
     _Atomic uint64_t posted;     /* how often the weight store has been filled */
     char abort_text[SR_MAX_ABORT_TEXT + 1]; /* the creator's, written before SR_ABORTED */
     SR_LINE _Atomic uint64_t tickets;
@@ -136,6 +137,7 @@ struct sr_reader_block {
     _Atomic uint32_t bell;
     SR_LINE _Atomic uint64_t watched[SR_MAX_LANES / 64]; /* the lanes that it scans; see slot.h */
     SR_LINE _Atomic int64_t seen_alive_at; /* a hint, by which long waiters share their probes */
+    _Atomic uint64_t max_wait;             /* a hint: the batcher's setting, or 0 if it is tuned */
     SR_LINE _Atomic uint64_t version;      /* of the weights that this batcher runs */
     _Atomic uint64_t handled;              /* the last of header->posted that it has dealt with */
     _Atomic uint64_t counters[SR_COUNTERS];
@@ -149,9 +151,13 @@ struct sr_lane_block {
     SR_LINE struct sr_seat seat;
     SR_LINE _Atomic uint64_t written;
     _Atomic uint64_t asked[SR_SLOT_WORDS];
-    _Atomic uint32_t coming; /* a hint: the client's threads that are about to ask again */
+    _Atomic uint32_t coming; /* a hint: the seat's threads and sharers that will soon ask again */
+    _Atomic uint64_t withdrawn[SR_SLOT_WORDS];
     SR_LINE _Atomic uint64_t read;
     _Atomic uint64_t answered[SR_SLOT_WORDS];
+    /* The client writes these, and only whoever closes the channel reads them. */
+    SR_LINE _Atomic uint32_t in_use; /* see room.h */
+    _Atomic uint32_t backlog;        /* see closing.h */
 };
 
 /* What precedes each message of a bytes ring. */
@@ -172,7 +178,9 @@ struct sr_request_head {
     uint32_t length;      /* of its ragged arrays; or if it has none, of its longest text */
     uint32_t epoch;       /* of the batcher that holds this client's state */
     uint32_t params_rows; /* how many rows of params lie in the lane */
-    uint8_t operation, method, progress, unused[5];
+    uint8_t operation, method, progress;
+    uint8_t brings_params; /* the batcher is to load the lane's params before it runs this */
+    uint8_t unused[4];
 };
 
 /* What precedes a reply. A batcher's epoch is how often its seat has been taken. */

@@ -45,11 +45,16 @@ static void record_loss(struct sr_seat *seat, uint64_t word, bool raised)
                                    pack(SR_SEAT_FAILED, view.taken, view.lost + 1));
 }
 
+bool sr_seat_is_held(const struct sr_segment *segment, struct sr_place place)
+{
+    return sr_os_is_locked(segment->fd, lock_byte(place));
+}
+
 struct sr_seat_view sr_seat_probe(const struct sr_segment *segment, struct sr_place place)
 {
     struct sr_seat *seat = sr_seat_at(segment, place);
     uint64_t word = atomic_load(&seat->word);
-    if (unpack(word).state == SR_SEAT_ATTACHED && !sr_os_is_locked(segment->fd, lock_byte(place)))
+    if (unpack(word).state == SR_SEAT_ATTACHED && !sr_seat_is_held(segment, place))
         record_loss(seat, word, false);
     return sr_seat_read(segment, place);
 }
@@ -112,9 +117,13 @@ static bool is_vacant_and_drained(const struct sr_segment *segment, struct sr_pl
 static int try_writer_seats(const struct sr_segment *segment, struct sr_place *place,
                             struct sr_lock *lock)
 {
+    const struct sr_plan *plan = &segment->geometry.plan;
+    for (; place->keeps_reader && place->index < plan->lanes; place->index += plan->readers)
+        if (is_vacant_and_drained(segment, *place) && !try_seat(segment, *place, lock))
+            return SHM_RING_OK;
     int failure = SHM_RING_NO_SEAT;
     for (int choosy = 1; choosy >= 0; choosy--)
-        for (place->index = 0; place->index < segment->geometry.plan.lanes; place->index++) {
+        for (place->index = 0; place->index < plan->lanes; place->index++) {
             if (choosy && !is_vacant_and_drained(segment, *place))
                 continue;
             int status = try_seat(segment, *place, lock);

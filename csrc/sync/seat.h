@@ -23,6 +23,7 @@ struct sr_seat_view {
 struct sr_place {
     bool reader;
     uint32_t index;
+    bool keeps_reader; /* in asking for a writer's seat: prefer one whose reader is `index` */
 };
 
 static inline struct sr_seat *sr_seat_at(const struct sr_segment *segment, struct sr_place place)
@@ -48,6 +49,10 @@ static inline const char *sr_seat_fate(struct sr_seat *seat)
 {
     return atomic_load(&seat->lost_raised) ? "ended by an exception" : "was killed or crashed";
 }
+
+/* Whether a process has the lock, which it keeps a little after it has left. It is a system call.
+ */
+bool sr_seat_is_held(const struct sr_segment *segment, struct sr_place place);
 
 /* The word as it stands. */
 struct sr_seat_view sr_seat_read(const struct sr_segment *segment, struct sr_place place);

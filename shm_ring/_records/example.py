@@ -13,6 +13,7 @@ from . import tree as _tree
 from .call import Args as Args
 from .call import Ragged as Ragged
 from .convert import NUMERIC, as_array, convert, is_tensor
+from .ragged import check_room
 from .spec import NO_ARGUMENTS, Field, Spec
 
 
@@ -115,6 +116,7 @@ class _Reader:
         if pad.ndim:
             raise SpecError(f"pad= of {_tree.where(path)}: expected a scalar, got {pad.shape}")
         self.fields[-1] = field._replace(ragged="array", max=ragged.max, pad=pad[()])
+        check_room(self.fields[-1], 2, "lower its max=")  # a server's dry runs have two rows
 
     def read_field(self, value: Any, path: str) -> None:
         if len(self.fields) == _core.MAX_FIELDS:

@@ -11,6 +11,22 @@ from .field import Field
 from .tree import where
 
 
+def check_room(field: Field, rows: int, advice: str) -> None:
+    """Refuse a ragged array of which a batch of so many rows, at its longest, cannot be allocated.
+
+    The trial touches no memory, so it takes none.
+    """
+    if field.ragged != "array":
+        return
+    try:
+        np.empty(rows * field.nbytes, np.uint8)
+    except (MemoryError, ValueError):
+        raise SpecError(
+            f"{where(field.name)}: a batch of {rows} of {field._replace(name='')} takes "
+            f"{rows * field.nbytes:,} bytes, which this machine cannot allocate: {advice}"
+        ) from None
+
+
 def as_items(field: Field, value: Any, batched: bool, most: int) -> Array:
     """Return the value as an array. One that is too long is refused before it is converted."""
     first = value[0] if batched and isinstance(value, list | tuple) and value else value

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from .. import _core
@@ -62,38 +62,37 @@ class Pending(_core.Pending):
 
 async def _result(pending: Pending) -> Any:
     """If this is cancelled, the Pending can be awaited again."""
-    while not pending.done() and (client := pending._client):
-        calls: watcher.Calls = _watcher().calls_of(client)
-        future = calls.add(client, pending)
+    while not pending.done() and (seat := pending._seat):
+        calls: watcher.Calls = _watcher().calls_of(seat)
+        future = calls.add(seat, pending)
         try:
             await future
         except BaseException:
             pending._unclaim()
             raise
         finally:
-            del calls.waiting[future]
+            calls.remove(future)
     return pending.result(timeout=0)
 
 
 class AsyncCaller:
     _client: Any = None  # or it is the client itself
     _number = 0
-    _last_calls: Callable[[], Any] = staticmethod(lambda: None)
 
     async def acall(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
-        """Make a call without blocking the event loop. Cancelling it gives the request up."""
+        """Make a call without blocking the event loop. Cancelling it withdraws the request."""
         client: Any = self._client or self
         deadline = None if timeout is None else time.monotonic() + _core.parse_timeout(timeout)
-        calls: watcher.Calls = _watcher().calls_of(client)
         try:
             pending = client._submit(Pending, self._number, args, kwargs, True)
         except NoSeat:
             await _watcher().take_seat(client, deadline)
-            calls = _watcher().calls_of(client)
             pending = client._submit(Pending, self._number, args, kwargs, True)
+        seat = pending._seat
         try:
+            calls: watcher.Calls = _watcher().calls_of(seat)
             while True:
-                future, timer = calls.add(client, pending), None
+                future, timer = calls.add(seat, pending), None
                 try:
                     if deadline is not None:
                         timer = calls.expire(future, deadline)
@@ -103,9 +102,9 @@ class AsyncCaller:
                     if deadline is not None and time.monotonic() >= deadline:
                         raise
                 finally:
-                    del calls.waiting[future]
+                    calls.remove(future)
                     if timer:
                         timer.cancel()
         except BaseException:
-            client._give_up(pending)
+            pending._give_up(seat)
             raise

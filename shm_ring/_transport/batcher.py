@@ -15,6 +15,7 @@ A buffer has room for `_max_batch` rows, of `Spec.max_length` items if the field
 Gather fills it from its start as a contiguous `(rows, length, *item)`. `_core.pyi` has each call.
 """
 
+import os
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
@@ -23,6 +24,7 @@ import numpy as np
 from .. import _core
 from .._errors import Closed, Misuse
 from .._records.convert import Array
+from .._records.ragged import check_room
 from .handle import Endpoint
 from .segment import Segment
 
@@ -41,7 +43,7 @@ class Batcher(Endpoint, _core.Batcher):
 
     _max_batch: int
     _buffers: list[Array | None]
-    _is_elaborate = False  # its inputs are put together here, and not in C
+    _builds_inputs = False  # with Args or Ragged, they are put together here and not in C
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
         index, max_batch, max_wait, round_lengths = (*self._settings, False)[:4]
@@ -54,8 +56,17 @@ class Batcher(Endpoint, _core.Batcher):
             enough = max(positions(segment), 0 if round_lengths else info.slots * rows)
             max_batch = min(max(_BATCH_BUDGET // (row_bytes + 8), rows), enough)
         self._max_batch = min(max_batch, positions(segment) * info.slots)
+        for call in segment.calls:
+            for field in segment.call_specs(call)[0].fields:
+                check_room(field, self._max_batch, "lower its max=, or max_batch=")
         wait = -1 if max_wait is None else int(min(max_wait, 1e6) * 1e9)
         return None, index, self._max_batch, wait, round_lengths
+
+    def _finish_work(self, timeout: float) -> None:
+        """A server's batcher that is a thread of its owner is closed before the server is."""
+        segment = self._mapping
+        if segment and segment.info.store_bytes and segment.info.creator_pid == os.getpid():
+            segment.drain(timeout)
 
     def _bind(
         self, stage: int, inputs: Any, positions: Array, flags: Array, method: int = 0
@@ -78,7 +89,7 @@ class Batcher(Endpoint, _core.Batcher):
                 raise StopIteration from None
             raise
         serial, rows, inputs, lengths = gathered
-        if self._is_elaborate:
+        if self._builds_inputs:
             inputs = self._inputs(rows, inputs[1], iter(inputs[2]))
         return Batch(self, serial, rows, inputs, lengths)
 
@@ -93,7 +104,7 @@ class Batcher(Endpoint, _core.Batcher):
             for field in spec.fields
         ]
         self._spec, self._buffers = spec, buffers
-        self._is_elaborate = spec.takes_args or any(field.ragged for field in spec.fields)
+        self._builds_inputs = spec.takes_args or any(field.ragged for field in spec.fields)
         self._bind(0, buffers, np.empty(size, np.int64), np.empty(size, np.uint8))
 
     def _inputs(self, rows: int, length: int, texts: Iterator[list[Any]]) -> Any:

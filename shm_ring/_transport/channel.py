@@ -32,7 +32,7 @@ class Channel(NamedHandle):
         request: One row of a request, as an example (see `Ring`). It may be an `Args`, and have
             `Ragged` fields.
         reply: One row of a reply. A `Ragged` field of it has its request's length.
-        clients: How many clients can be attached at once.
+        clients: How many seats there are. The clients of one process share one.
         rows: If set, each request and reply has a leading axis of 0 to this many rows.
         name: For `Channel.attach`. The default is a random one.
     """
@@ -68,7 +68,7 @@ class Channel(NamedHandle):
         return cls._on(segment)
 
     def client(self) -> Client:
-        """Return an asking end. It takes its seat at first use, in whichever process that is."""
+        """Return an asking end. It gets its seat at first use, in whichever process that is."""
         return Client._on(self._attached())
 
     def batcher(self, *, max_batch: int | None = None, max_wait: float | None = None) -> Batcher:
@@ -115,7 +115,12 @@ def create_channel(
             name, _core.CHANNEL, specs, lanes=clients, rows=rows, methods=methods, **more
         )
     except ValueError as error:
-        raise ValueError(f"clients={clients} with rows={rows or None}: {error}") from None
+        sizes = f"clients={clients} with rows={rows or None}"
+        requests = [specs[0], *(request for request, _ in (methods or {}).values())]
+        ragged = [field for spec in requests if spec for field in spec.fields if field.ragged]
+        if ragged:
+            sizes += f" and {max(ragged, key=lambda field: field.nbytes)}"
+        raise ValueError(f"{sizes}: {error}") from None
 
 
 def _check_reply(request: Spec, reply: Spec) -> None:

@@ -1,6 +1,7 @@
 """The asking end of a channel."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,21 +10,24 @@ from .._errors import SpecError
 from .._records.convert import as_array
 from .awaitable import AsyncCaller
 from .awaitable import Pending as Pending
-from .handle import Endpoint
+from .handle import Endpoint, Handle
 from .methods import Methods
+from .segment import CLOSE_TIMEOUT, Segment
 
 
-class Client(AsyncCaller, Endpoint, _core.Client):
+class Client(AsyncCaller, Handle, _core.Client):
     """Asks a batcher or a server: `reply = client(request, timeout=None)`.
 
     It comes from `Channel.client` or `Server.client`. Threads and asyncio tasks may share it, and
     have any number of calls open at once. With `state=` or `params=` it has one at a time.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a Client comes from .client() of a channel or server")
+
     def submit(self, /, *args: Any, **kwargs: Any) -> Pending:
         """Copy a request, given as for a call, and return at once. Requests are sent in order.
 
-        One that has to wait for a slot is dropped if the client is closed first.
         With `state=` or `params=` it waits, for up to `timeout`, if a request that was given up on
         is still unanswered.
         """
@@ -59,3 +63,44 @@ class Client(AsyncCaller, Endpoint, _core.Client):
     def get_state(self, *, timeout: float | None = None) -> Any:
         """Return the recurrent state that the next request will see, of all `rows=` rows."""
         return self._control(_core.GET_STATE, None, timeout)
+
+    def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        """Take no new request, wait up to `timeout` for the replies to those submitted, and close.
+
+        Each `Pending` that was answered keeps its reply. The others raise `Closed`.
+        """
+        _core.parse_timeout(timeout)
+        self._close(failed=False, timeout=timeout)
+
+    def _close(self, failed: bool, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        try:
+            self._drain(timeout)
+        finally:
+            self._leave(failed)
+            super()._close(failed)
+
+    def _new_seat(self) -> tuple["ClientSeat", _core.Segment]:
+        """The C base calls this at the first use, and drops the seat if it has one to share."""
+        segment = self._attached()
+        return ClientSeat._on(segment), segment.core
+
+    def __enter__(self) -> Self:
+        return self._seat()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), self._params
+
+    def __setstate__(self, params: tuple[int, bytes]) -> None:
+        self._start_with_params(*params)
+
+
+class ClientSeat(Endpoint, _core.ClientSeat):
+    """The seat on which one or more clients make their calls; see csrc/python/client_seat.h."""
+
+    _last_calls: Callable[[], Any] = staticmethod(lambda: None)  # see watcher.calls_of
+
+    def _terms(self, segment: Segment) -> tuple[Any, ...]:
+        return None, self._batcher
+
+    def _finish_work(self, timeout: float) -> None:
+        self._drain(timeout)

@@ -1,6 +1,7 @@
 """What every handle shares: pickling, `with` and `close()`."""
 
 import contextlib
+import time
 import weakref
 from types import TracebackType
 from typing import Any, Self
@@ -9,7 +10,7 @@ from .. import _core
 from .._errors import Closed, SegmentError
 from . import exit as _exit
 from . import segment as _segment
-from .segment import Segment
+from .segment import CLOSE_TIMEOUT, Segment
 
 
 class Handle:
@@ -115,6 +116,9 @@ class Endpoint(Handle, _core.Endpoint):
         """Return the pickler or None, and then the integers that the seat is taken with."""
         return (None,)
 
+    def _finish_work(self, timeout: float) -> None:
+        """As the process ends, before any endpoint is closed: wait for what is under way."""
+
     def _close(self, failed: bool) -> None:
         self._leave(failed)
         super()._close(failed)
@@ -129,6 +133,11 @@ _seated: set[weakref.ref[Endpoint]] = set()
 
 
 def _close_all() -> None:
+    deadline = time.monotonic() + CLOSE_TIMEOUT
+    with contextlib.suppress(KeyboardInterrupt):  # it ends the wait, and the closing goes on
+        for ref in _seated.copy():
+            if endpoint := ref():
+                endpoint._finish_work(max(deadline - time.monotonic(), 0))
     for ref in _seated.copy():
         if endpoint := ref():
             # The consumer of a producer that crashed must not take its stream for complete.

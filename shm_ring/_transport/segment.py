@@ -23,6 +23,9 @@ from . import exit as _exit
 DIRECTORY = "/dev/shm"
 SIDES = 4
 
+# How long a client or a server that closes waits for its replies, unless it is told otherwise.
+CLOSE_TIMEOUT = 5
+
 
 class Segment(_core.ReleasedWhenDropped):
     """One mapping. In the creator it also owns the name, until `release()` or exit."""
@@ -92,15 +95,37 @@ class Segment(_core.ReleasedWhenDropped):
         if self.is_ours:
             _kept.add(self)
 
-    def release(self, getpid: Callable[[], int] = os.getpid) -> None:
-        """In the creator: end a channel, and give up the name."""
+    def drain(self, timeout: float) -> None:
+        """Make a channel take no new request, and wait up to `timeout` for its replies."""
+        began = time.monotonic()
+        while not _core.drain_channel(self.core) and (waited := time.monotonic() - began) < timeout:
+            time.sleep(min(0.0005 + waited / 20, 0.02))
+
+    def release(
+        self, timeout: float = CLOSE_TIMEOUT, getpid: Callable[[], int] = os.getpid
+    ) -> None:
+        """In the creator: end a channel, and give up the name.
+
+        A server first answers what was submitted, for up to `timeout`.
+        """
         if self._creator_pid != getpid():
             return
-        if self.info.kind == _core.CHANNEL:
+        try:
+            if self.info.store_bytes and timeout:
+                self.drain(timeout)
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        is_channel = self.info.kind == _core.CHANNEL
+        if is_channel:
             self.core.finish()
         self.core.unlink()
         for callback in self.on_release:
             callback()
+        self.on_release = []  # a client that is still around must not keep what they refer to
+        if is_channel:
+            _core.free_channel_memory(self.core)
         self._creator_pid = None  # last, as all of the above may be done again
         _kept.discard(self)
 
@@ -144,8 +169,14 @@ def _keep_all() -> None:
 
 
 def _release_all() -> None:
-    for segment in _all_mapped():
-        segment.release()
+    deadline = time.monotonic() + CLOSE_TIMEOUT
+    with contextlib.ExitStack() as stack:  # so that a Ctrl-C during one's wait skips no other
+        for segment in reversed(_all_mapped()):
+            stack.callback(_release_by, segment, deadline)
+
+
+def _release_by(segment: Segment, deadline: float) -> None:
+    segment.release(max(deadline - time.monotonic(), 0))
 
 
 os.register_at_fork(before=_keep_all, after_in_child=_kept.clear)

@@ -8,17 +8,21 @@ which it is tried again, and that is how deaths are seen.
 import asyncio
 import collections
 import contextlib
+import heapq
 import itertools
 import math
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from .. import _core
 from .._errors import Error, NoSeat
 
 _T = TypeVar("_T")
+
+# The id of an endpoint, and its kind of watch: an id that is used again may be another kind's.
+_Key: TypeAlias = tuple[int, type["Watch"]]
 
 _PATIENT_TIME = 1.0  # a wait that has lasted this long is tried only at every eighth tick
 _DYING_TIME = 0.4
@@ -33,7 +37,7 @@ class Waitable(Protocol):
 class Watch:
     """The tasks of one loop that wait for one endpoint."""
 
-    def __init__(self, watcher: "LoopWatcher", key: int) -> None:
+    def __init__(self, watcher: "LoopWatcher", key: _Key) -> None:
         self.loop = watcher.loop
         self.key = key
         self.news_at = time.monotonic()
@@ -57,12 +61,12 @@ class LoopWatcher:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.watches: dict[int, Any] = {}  # by the id of the endpoint
-        self._cores: dict[_core.Watcher, list[int | None]] = {}  # the key at each place
+        self.watches: dict[_Key, Any] = {}
+        self._cores: dict[_core.Watcher, list[_Key | None]] = {}  # the key at each place
         self._ticks = 0
         self._schedule_tick()
 
-    def take_place(self, key: int) -> tuple[_core.Watcher, int]:
+    def take_place(self, key: _Key) -> tuple[_core.Watcher, int]:
         core = next((core for core, keys in self._cores.items() if None in keys), None)
         if core is None:
             core = _core.Watcher()
@@ -74,8 +78,8 @@ class LoopWatcher:
 
     def _on_ring(self, core: _core.Watcher) -> None:
         for place in core.take_fired():
-            if watch := self.watches.get(self._cores[core][place] or 0):
-                watch.wake()
+            if (key := self._cores[core][place]) in self.watches:
+                self.watches[key].wake()
 
     def _schedule_tick(self) -> None:
         self.loop.call_later(_core.sleep_bound(), self._tick)
@@ -111,7 +115,7 @@ def watch_of(endpoint: object, kind: type[_W]) -> _W:
     watcher = _watchers.get(id(loop))
     if watcher is None:
         watcher = _watchers[id(loop)] = LoopWatcher(loop)
-    key = id(endpoint) + (kind is Line)  # an id that is used again may be another kind's
+    key = id(endpoint), kind
     watch: _W | None = watcher.watches.get(key)
     if watch is None:
         watch = watcher.watches[key] = kind(watcher, key)
@@ -126,7 +130,7 @@ def resolve(future: "asyncio.Future[None]") -> None:
 class Line(Watch):
     """Tasks take turns at the endpoint, and only the first is woken."""
 
-    def __init__(self, watcher: LoopWatcher, key: int) -> None:
+    def __init__(self, watcher: LoopWatcher, key: _Key) -> None:
         super().__init__(watcher, key)
         self.turns: collections.OrderedDict[object, asyncio.Future[None]]
         self.turns = collections.OrderedDict()
@@ -141,7 +145,7 @@ class Line(Watch):
 
 def _is_waited_for(endpoint: object) -> bool:
     watcher = _watchers.get(id(asyncio.get_running_loop()))
-    line = watcher and watcher.watches.get(id(endpoint) + 1)
+    line = watcher and watcher.watches.get((id(endpoint), Line))
     return bool(line and line.turns)
 
 
@@ -208,56 +212,88 @@ async def _wait_in_line(
 
 
 class Calls(Watch):
-    """A client's calls. One turn sends all that its tasks asked, and wakes the batcher once."""
+    """A seat's calls. One turn sends all that its tasks asked, and wakes the batcher once.
 
-    def __init__(self, watcher: LoopWatcher, key: int) -> None:
+    A turn looks only at the calls that have had a slot, so its cost does not grow with the others.
+    """
+
+    def __init__(self, watcher: LoopWatcher, key: _Key) -> None:
         super().__init__(watcher, key)
-        self.waiting: dict[asyncio.Future[None], _core.Pending] = {}
-        self.client: _core.Client | None = None  # while there is something to do for it
+        self.sent: dict[asyncio.Future[None], _core.Pending] = {}
+        self.queued: dict[asyncio.Future[None], _core.Pending] = {}
+        # A heap of those that were queued, by when they were asked and then by a unique number.
+        self.order: list[tuple[int, int, asyncio.Future[None]]] = []
+        self.seat: _core.ClientSeat | None = None  # while there is something to do for it
+        self.closes_seen = 0
         self.is_due = False
 
     def is_idle(self) -> bool:
-        return not self.waiting and not self.is_due
+        return not self.sent and not self.queued and not self.is_due
 
-    def add(self, client: _core.Client, pending: _core.Pending) -> "asyncio.Future[None]":
-        self.client = client
+    def add(self, seat: _core.ClientSeat, pending: _core.Pending) -> "asyncio.Future[None]":
+        self.seat = seat
         if not self.is_due:
             self.news_at = time.monotonic()
             self.loop.call_soon(self.wake)
             self.is_due = True
         future: asyncio.Future[None] = asyncio.Future(loop=self.loop)
-        self.waiting[future] = pending
+        if asked_at := pending._queued_at:
+            heapq.heappush(self.order, (asked_at, id(future), future))
+            self.queued[future] = pending
+        else:
+            self.sent[future] = pending
         return future
+
+    def remove(self, future: "asyncio.Future[None]") -> None:
+        if future in self.sent:
+            del self.sent[future]
+        if future in self.queued:
+            del self.queued[future]
 
     def expire(self, future: "asyncio.Future[None]", deadline: float) -> asyncio.TimerHandle:
         return self.loop.call_later(min(deadline - time.monotonic(), 1e9), resolve, future)
 
     def wake(self) -> None:
         self.is_due = False
-        if client := self.client:
-            if self._resolve_ready(client) < len(self.waiting):
-                self.arm(client)
-                self._resolve_ready(client)
+        if seat := self.seat:
+            if self._resolve_ready(seat) < len(self.sent) + len(self.queued):
+                self.arm(seat)
+                self._resolve_ready(seat)
             else:
-                self.client = None
+                self.seat = None
 
-    def _resolve_ready(self, client: _core.Client) -> int:
+    def _resolve_ready(self, seat: _core.ClientSeat) -> int:
         try:
-            ready = client._turn(self.waiting)
+            first_queued_at, closes = seat._poll()
         except Error:  # each task meets it again
-            ready = list(self.waiting)
+            ready = [*self.sent, *self.queued]
+        else:
+            self._note_sent(first_queued_at)
+            ready = seat._ready(self.sent)
+            if closes != self.closes_seen:  # a client's close ends its calls wherever they are
+                ready += seat._ready(self.queued)
+                self.closes_seen = closes
         for future in ready:
             if not future.done():
                 future.set_result(None)
         return len(ready)
 
+    def _note_sent(self, first_queued_at: int) -> None:
+        """Requests get their slots in the order in which they were asked."""
+        while self.order and self.order[0][0] < first_queued_at:
+            future = self.order[0][-1]
+            if future in self.queued:
+                self.sent[future] = self.queued[future]
+                del self.queued[future]
+            heapq.heappop(self.order)
 
-def calls_of(client: Any) -> Calls:
-    """The client remembers the last answer, since finding it would be a tenth of a call."""
-    calls: Calls | None = client._last_calls()
+
+def calls_of(seat: Any) -> Calls:
+    """The seat remembers the last answer, since finding it would be a tenth of a call."""
+    calls: Calls | None = seat._last_calls()
     if calls is None or calls.place < 0 or calls.loop is not asyncio.get_running_loop():
-        calls = watch_of(client, Calls)
-        client._last_calls = weakref.ref(calls)
+        calls = watch_of(seat, Calls)
+        seat._last_calls = weakref.ref(calls)
     return calls
 
 
@@ -267,5 +303,5 @@ async def take_seat(client: _core.Client, deadline: float | None) -> None:
     while time.monotonic() < until:
         await asyncio.sleep(0.01)
         with contextlib.suppress(NoSeat):
-            client._turn({})
+            client._seat(0)
             return

@@ -112,7 +112,10 @@ def test_the_plain_call_of_args_works_and_what_has_no_fixed_shape_says_so():
     with Channel(Args(x=0.0), 0.0) as channel, opened(channel, CLIENT) as client:
         assert lib.shm_ring_check(client, lib.SHM_RING_REQUEST, b"x", b"float64", 0, 8) == 0
         fails(call(client, 4, timeout=0), lib.SHM_RING_TIMEOUT, "in time")
-        assert next(channel.batcher()).inputs.kwargs["x"].tolist() == [4]
+        with ThreadPoolExecutor(1) as pool:
+            reply, batch = pool.submit(call, client, 5), next(channel.batcher())
+            batch.reply(batch.inputs.kwargs["x"])
+            assert (batch.inputs.kwargs["x"].tolist(), reply.result()) == ([5], [5])
     with Channel(Ragged(0.0, max=3), 0.0) as channel, opened(channel, CLIENT) as client:
         fails(call(client, 1), lib.SHM_RING_SPEC_ERROR, "ragged")
         checked = lib.shm_ring_check(client, lib.SHM_RING_REQUEST, b"", b"float64", 0, 8)

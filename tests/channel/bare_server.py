@@ -14,11 +14,13 @@ def spec(example):
     return None if example is None else read_example("example", example, call=True).spec
 
 
-def server_channel(request=0, reply=0, state=None, params=None, *, rows=0, methods=None, **more):
+def server_channel(
+    request=0, reply=0, state=None, params=None, *, rows=0, methods=None, clients=4, **more
+):
     specs = [spec(each) for each in (request, reply, state, params)]
     pairs = {name: (spec(a), spec(b)) for name, (a, b) in (methods or {}).items()}
     channel = Channel._on(
-        create_channel(None, specs, 4, rows, methods=pairs, store_bytes=8, **more)
+        create_channel(None, specs, clients, rows, methods=pairs, store_bytes=8, **more)
     )
     channel._is_creator = True
     return channel
@@ -27,9 +29,9 @@ def server_channel(request=0, reply=0, state=None, params=None, *, rows=0, metho
 class Loop:
     """Two stages of buffers for each method. Fields are int64 scalars, or ragged arrays of them."""
 
-    def __init__(self, channel, max_batch=16, round_lengths=False):
+    def __init__(self, channel, max_batch=16, round_lengths=False, index=0):
         self.segment = segment = channel._attached()
-        self.batcher = Batcher._on(segment, 0, max_batch, 0, round_lengths)._seat()
+        self.batcher = Batcher._on(segment, index, max_batch, 0, round_lengths)._seat()
         self.positions, self.flags = np.zeros(max_batch, np.int64), np.zeros(max_batch, np.uint8)
         self.buffers = {}
         for stage in range(2):
@@ -63,7 +65,7 @@ class Counting(Loop):
 
     def __init__(self, channel):
         super().__init__(channel)
-        self.sums, self.gains = np.zeros(16, np.int64), np.ones(16, np.int64)
+        self.sums, self.gains = np.zeros(128, np.int64), np.ones(128, np.int64)
 
     def obey(self, positions, flags):
         self.sums[positions[flags & _core.ROW_RESET != 0]] = 0
@@ -117,5 +119,5 @@ def answering(model, request=0, reply=0, *, max_batch=None, **options):
         try:
             yield channel
         finally:
-            channel.finish()
+            channel.close()
             thread.join()

@@ -1,6 +1,7 @@
 """The coroutines of clients, producers and consumers."""
 
 import asyncio
+import functools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from shm_ring import (
     Timeout,
     _core,
 )
+from shm_ring._transport.client import ClientSeat
 from shm_ring._transport.watcher import calls_of
 
 from support import PATIENCE, alone, python, run, running, wait_until
@@ -90,7 +92,7 @@ def test_timeouts_cancellations_and_errors_touch_no_other_call(no_ticks):
         with pytest.raises(ValueError, match="timeout"):
             await client.acall(5, timeout=-1)
         loop.batcher._adopt(0, 7)
-        assert loop.answer(np.negative) == (0, [1, 2, 4])
+        assert loop.answer(np.negative) == (0, [1])
         loop.answer(np.square)
         assert [await method, await twice, client.version] == [9, -1, None]
         assert [await pending, client.version] == [-1, 7]
@@ -130,7 +132,8 @@ def test_the_end_reaches_every_task(end, error):
         tasks = [asyncio.ensure_future(client.acall(i)) for i in range(300)]
         while not channel.stats()["requests"]:
             await asyncio.sleep(0.005)
-        {"finish": channel.finish, "close": client.close, "kill": batcher.kill}[end]()
+        close = functools.partial(client.close, timeout=0)
+        {"finish": channel.finish, "close": close, "kill": batcher.kill}[end]()
         return await asyncio.gather(*tasks, return_exceptions=True)
 
     with Channel(0, 0) as channel, running(take_and_hang, channel.batcher()) as batcher:
@@ -228,10 +231,27 @@ def test_acall_waits_for_a_seat_without_blocking_the_loop():
             await channel.client().acall(1, timeout=0.02)
         with channel.client():
             task = await started(channel.client().acall(1))
-        assert await task == -1
+        assert await task == 1
 
-    with answering(np.negative, clients=1) as channel:
+    with server_channel(state=0, clients=1) as channel, Counting(channel).running():
         asyncio.run(main())
+
+
+def test_a_turn_looks_only_at_the_calls_that_have_had_a_slot(monkeypatch):
+    def count(seat, waiting):
+        looks.append(len(waiting))
+        return _core.ClientSeat._ready(seat, waiting)
+
+    async def main():
+        awaited = [client.submit(i) for i in range(5000, 10_000)]
+        calls = [*map(client.acall, range(5000)), *reversed(awaited)]
+        return await asyncio.gather(*calls)
+
+    looks = []
+    monkeypatch.setattr(ClientSeat, "_ready", count)
+    with answering(np.negative) as channel, channel.client() as client:
+        assert asyncio.run(main()) == [*range(0, -5000, -1), *range(-9999, -4999)]
+    assert sum(looks) < 10 * 10_000
 
 
 def test_a_call_without_a_timeout_outlasts_a_change_of_batchers():
@@ -239,10 +259,10 @@ def test_a_call_without_a_timeout_outlasts_a_change_of_batchers():
         batcher = channel.batcher().__enter__()
         task = await started(client.acall(1))
         batcher.close()
-        calls_of(client).wake()
+        calls_of(client.submit(0)._seat).wake()
         with channel.batcher() as successor:
             await asyncio.sleep(0.01)
-            next(successor).reply([2])
+            next(successor).reply([2, 0])
             assert await task == 2
 
     with Channel(0, 0) as channel, channel.client() as client:

@@ -127,7 +127,7 @@ def test_threads_wait_for_one_pending_and_close_ends_their_waits():
         assert [wait.result(PATIENCE) for wait in waits] == [5] * 4
         waits = [pool.submit(client, i) for i in range(4)]
         wait_until(lambda: channel._attached().core.lane(0).written == 4)
-        client.close()
+        client.close(timeout=0)
         assert all(isinstance(wait.exception(PATIENCE), Closed) for wait in waits)
         assert channel.stats()["clients_attached"] == 0
 
@@ -201,10 +201,10 @@ def test_a_small_dev_shm_means_fewer_slots_and_no_error():
 
 
 def test_a_quiet_seat_is_heard_again():
-    with answering(double, clients=70) as channel:
+    with server_channel(state=0, clients=70) as channel, Counting(channel).running():
         clients = [channel.client() for _ in range(70)]
-        for _ in range(3):
-            assert [client(1, timeout=PATIENCE) for client in clients] == [2] * 70
+        for turn in range(1, 4):
+            assert [client(1, timeout=PATIENCE) for client in clients] == [turn] * 70
             time.sleep(0.08)
 
 
@@ -250,6 +250,40 @@ def test_ctrl_c_just_before_a_stateful_reply_leaves_the_state_unknown():
             with pytest.raises(Misuse, match=r"reset\(\)"):
                 client(1)
             client.reset()
+
+
+@pytest.mark.parametrize("submits", [False, True])
+def test_a_signal_while_a_stateful_reply_is_copied_never_hides_a_step(submits):
+    """The timer goes off a moment after the answer, and the copy takes far longer."""
+
+    def interrupt(*_):
+        raise InterruptedError
+
+    def answer():
+        while not loop.gather(timeout=None):
+            pass
+        loop.batcher._scatter(0, frames)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+
+    frames, previous = np.ones((1, 64 << 20), np.uint8), signal.signal(signal.SIGVTALRM, interrupt)
+    with server_channel(0, frames[0], state=0) as channel, ThreadPoolExecutor(1) as pool:
+        loop, client, lost = Loop(channel, max_batch=1), channel.client(), 0
+        try:
+            while lost < 3:
+                answered, replies = pool.submit(answer), []
+                with pytest.raises(InterruptedError):
+                    replies += [client.submit(1).result() if submits else client(1)]
+                    while True:
+                        pass
+                answered.result()
+                if not replies:
+                    lost += 1
+                    with pytest.raises(Misuse, match=r"reset\(\)"):
+                        client(1, timeout=0)
+                client.reset()
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, previous)
 
 
 def test_ctrl_c_as_a_pending_is_dropped_is_delivered():

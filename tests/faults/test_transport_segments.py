@@ -69,7 +69,10 @@ def test_dev_shm_fills_after_creation():
             assert inp.get() == b"x" * size
         no_room(lambda: second.put(b""), size)
         pending = channel.client().submit(numpy.ones(size, "u1"))
-        no_room(channel.client().__enter__, size)
+        if not (child := os.fork()):  # whose client needs a seat of its own
+            no_room(channel.client().__enter__, size)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
         next(channel.batcher()).reply([1])
         assert pending.result() == 1
         no_room(lambda: shm_ring.Ring(0), 1)

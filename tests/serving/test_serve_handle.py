@@ -102,9 +102,12 @@ def test_servers_live_side_by_side_and_keep_their_names():
 
 
 def test_clients_limits_the_seats():
-    with threaded(torch.neg, clients=1) as server, server.client():  # noqa: SIM117
-        with pytest.raises(shm_ring.NoSeat, match="clients="):
-            server.client()(ROW)
+    with (
+        threaded(lambda x, params: -x, clients=1, params=0.0) as server,
+        server.client(),
+        pytest.raises(shm_ring.NoSeat, match="clients="),
+    ):
+        server.client()(ROW)
 
 
 def test_after_close_everything_raises_closed():
@@ -182,7 +185,7 @@ def test_stats():
         "batches": 2,
         "mean_batch": 3.5,
         "batch_sizes": {1: 1, 6: 1},
-        "clients_attached": 3,
+        "clients_attached": 1,
         "clients_lost": 0,
         "version": 0,
         "errors": 0,

@@ -63,7 +63,7 @@ def test_an_update_is_live_on_every_batcher_when_it_returns(pair):
 def test_clients_are_spread_evenly(pair):
     clients = [pair.client() for _ in range(10)]
     assert list(collections.Counter(client(X)["pid"] for client in clients).values()) == [5, 5]
-    assert pair.stats()["clients_attached"] == 10
+    assert pair.stats()["clients_attached"] == 2
 
 
 def send_many(server, me, stamps):

@@ -5,6 +5,8 @@
  */
 #include "fuzz.h"
 
+#include "channel/closing.h"
+
 #include <sanitizer/asan_interface.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -115,27 +117,36 @@ void scribble(const struct sr_segment *segment)
     }
     const struct word often[] = {WORD(block->written), WORD(block->read),     WORD(*size),
                                  WORD(*ticket),        WORD(header->tickets), WORD(seat->word)};
-    const struct word seldom[] = {WORD(header->finished),
-                                  WORD(header->events),
-                                  WORD(header->lanes_used),
-                                  WORD(header->posted),
-                                  WORD(header->bells[0]),
-                                  WORD(seat->pid),
-                                  WORD(seat->lost_pid),
-                                  WORD(seat->reported),
-                                  WORD(seat->sleep),
-                                  WORD(reader->bell),
-                                  WORD(reader->version),
-                                  WORD(reader->handled),
-                                  WORD(reader->counters[draw(SR_COUNTERS)]),
+    const struct word seldom[] = {WORD(header->finished), WORD(header->closing),
+                                  WORD(header->events),   WORD(header->lanes_used),
+                                  WORD(header->posted),   WORD(header->bells[0]),
+                                  WORD(seat->pid),        WORD(seat->lost_pid),
+                                  WORD(seat->reported),   WORD(seat->sleep),
+                                  WORD(reader->bell),     WORD(reader->version),
+                                  WORD(reader->handled),  WORD(reader->counters[draw(SR_COUNTERS)]),
                                   WORD(*anywhere)};
-    const struct word of_a_call[] = {
-        WORD(request->operation),   WORD(request->method),   WORD(request->rows),
-        WORD(request->length),      WORD(request->progress), WORD(request->params_rows),
-        WORD(request->epoch),       WORD(request->asked_at), WORD(reply->error_bytes),
-        WORD(reply->state_lost),    WORD(reply->epoch),      WORD(reply->version),
-        WORD(block->answered[0]),   WORD(block->coming),     WORD(reader->watched[0]),
-        WORD(reader->seen_alive_at)};
+    const struct word of_a_call[] = {WORD(request->operation),
+                                     WORD(request->method),
+                                     WORD(request->rows),
+                                     WORD(request->length),
+                                     WORD(request->progress),
+                                     WORD(request->params_rows),
+                                     WORD(request->epoch),
+                                     WORD(request->asked_at),
+                                     WORD(reply->error_bytes),
+                                     WORD(reply->state_lost),
+                                     WORD(reply->epoch),
+                                     WORD(reply->version),
+                                     WORD(block->answered[0]),
+                                     WORD(block->coming),
+                                     WORD(reader->watched[0]),
+                                     WORD(reader->seen_alive_at),
+                                     WORD(reader->max_wait),
+                                     WORD(block->withdrawn[0]),
+                                     WORD(block->withdrawn[draw(SR_SLOT_WORDS)]),
+                                     WORD(block->backlog),
+                                     WORD(block->in_use),
+                                     WORD(request->brings_params)};
     if (g->slots && draw(3))
         spoil(PICK(of_a_call));
     else if (draw(12) == 0) /* both cursors, so that they agree */
@@ -164,6 +175,7 @@ static struct sr_field random_field(void)
 static void plan_calls(struct sr_plan *plan, struct sr_field *field)
 {
     bool has_length = false;
+    uint32_t longest = draw(8) ? 9 : 2000; /* large slots take memory only as they are used */
     for (uint32_t side = 0; side < sr_plan_sides(plan); side++) {
         uint32_t count = side < SR_SIDES ? plan->fields[side] : 1 + (uint32_t)draw(2);
         bool request = side % 2 == SR_REQUEST && side != SR_STATE;
@@ -172,7 +184,7 @@ static void plan_calls(struct sr_plan *plan, struct sr_field *field)
         for (; count--; field++) {
             field->side = side;
             field->ragged = draw(2) ? 0 : request ? (uint32_t)draw(SR_RAGGED_KINDS) : has_length;
-            field->max = request ? 1 + (uint32_t)draw(9) : 9;
+            field->max = request ? 1 + (uint32_t)draw(longest) : longest;
             has_length |= field->ragged == SR_RAGGED_ARRAY;
         }
     }
@@ -293,6 +305,13 @@ static bool run_case(void)
         char *spec = sr_segment_at(attached, g->fields_at);
         ASAN_POISON_MEMORY_REGION(spec, g->lanes_at - g->fields_at);
         exercise(attached, 80, true);
+        if (g->plan.kind == SR_CHANNEL && !draw(4)) {
+            sr_channel_begin_closing(attached);
+            sr_channel_is_drained(attached);
+            sr_stream_finish(attached);
+            sr_channel_free_memory(attached);
+            exercise(attached, 10, true);
+        }
         ASAN_UNPOISON_MEMORY_REGION(spec, g->lanes_at - g->fields_at);
         sr_segment_free(attached);
     }

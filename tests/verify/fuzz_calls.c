@@ -1,11 +1,12 @@
 /* A channel's client and batcher, with methods, ragged fields and several calls at once. */
 #include "fuzz.h"
 
-enum { CLIENTS = 3, CALLS = 4 };
+enum { CLIENTS = 3, CALLS = 4, SHARERS = 2 };
 
 static struct caller {
     const struct sr_client *client;
     struct sr_call calls[CALLS];
+    struct sr_sharer sharers[SHARERS];
 } callers[CLIENTS];
 
 static char *new_texts(uint32_t rows, uint32_t max)
@@ -44,26 +45,53 @@ static void read_payload(const struct sr_record *record, const char *payload,
     free_columns(columns);
 }
 
-static struct sr_call *calls_of(const void *client)
+static struct caller *caller_of(struct sr_client *c)
 {
     struct caller *vacant = NULL;
     for (struct caller *caller = callers; caller < callers + CLIENTS; caller++) {
-        if (caller->client == client)
-            return caller->calls;
+        if (caller->client == c)
+            return caller;
         vacant = caller->client ? vacant : caller;
     }
-    vacant->client = client;
-    return vacant->calls;
+    vacant->client = c;
+    for (int i = 0; i < SHARERS; i++)
+        sr_sharers_join(&c->sharers, &vacant->sharers[i]);
+    if (c->geometry->records[SR_PARAMS].count && draw(2)) {
+        char *params = calloc(1, c->geometry->records[SR_PARAMS].size + 1);
+        ok(sr_client_adopt_params(c, params, 1));
+        free(params);
+    }
+    return vacant;
 }
 
 void end_calls(struct sr_endpoint *endpoint)
 {
+    struct sr_client *c = (struct sr_client *)endpoint;
     for (struct caller *caller = callers; caller < callers + CLIENTS; caller++)
-        if (caller->client == (void *)endpoint) {
+        if (caller->client == c) {
             for (int i = 0; i < CALLS; i++)
-                sr_call_end((struct sr_client *)endpoint, &caller->calls[i], draw(2));
+                sr_call_end(c, &caller->calls[i], draw(2));
+            for (struct sr_sharer *one = caller->sharers; one < caller->sharers + SHARERS; one++) {
+                if (sr_client_has_unanswered(c, one))
+                    sr_client_drop_queued(c, one);
+                sr_client_remove_sharer(c, one);
+            }
+            CHECK(!c->sharers.count && !c->sharers.idle);
             caller->client = NULL;
         }
+}
+
+/* Whether the lane has memory behind these bytes. */
+static void check_allocated(const struct sr_client *c, const char *start, uint64_t size)
+{
+    uint64_t at = (uint64_t)(start - c->lane), slot = at / c->geometry->slot_bytes;
+    uint64_t end = at % c->geometry->slot_bytes + size, reply_at = c->geometry->reply_head_at;
+    if (at >= c->geometry->params_at)
+        CHECK(at + size <= c->geometry->params_at + c->room.params_bytes);
+    else if (end - size <= c->geometry->request_at)
+        CHECK(end <= c->room.held[slot].request);
+    else
+        CHECK(end <= reply_at + c->room.held[slot].reply);
 }
 
 static void collect(struct sr_client *c, struct sr_call *one)
@@ -75,9 +103,11 @@ static void collect(struct sr_client *c, struct sr_call *one)
         return;
     int status = sr_call_collect(c, one, &reply);
     if (status != SHM_RING_MISUSE && ok(status) && one->head.operation != SR_SET_PARAMS) {
-        if (!one->moved)
-            check_in_lane(c->endpoint.place.index, reply,
-                          sr_payload_offset(record, extent, record->count));
+        uint64_t size = sr_payload_offset(record, extent, record->count);
+        if (!one->moved) {
+            check_in_lane(c->endpoint.place.index, reply, size);
+            check_allocated(c, reply, size);
+        }
         read_payload(record, reply, extent);
         tally.deliveries += damaged;
     }
@@ -99,34 +129,44 @@ static void send_one(struct sr_client *c, struct sr_call *one)
                                          : sr_request_record(g, head.method);
     int status = sr_client_check(c, &head);
     if (status == SHM_RING_MISUSE) /* it has given up on a request, or its state was lost */
-        CHECK(!sr_client_reset(c, NULL, 0));
+        CHECK(!sr_flags_reset(&c->flags, NULL, 0));
     else if (!ok(status) || !record->count)
         return;
-    struct sr_extent extent = {head.rows, (uint32_t)draw(sr_min(record->max_length, 50) + 1)};
+    struct sr_extent extent = {head.rows,
+                               (uint32_t)draw(sr_min(record->max_length, draw(8) ? 50 : 2000) + 1)};
     char **columns = new_columns(record, extent.rows, extent.length);
     uint64_t size = sr_payload_measure(record, extent, columns, &head.length);
     head.length = record->arrays ? extent.length : head.length;
-    CHECK(!sr_call_begin(c, one, head, size));
-    if (head.operation != SR_GET_STATE) {
-        if (!one->parcel)
+    bool began = ok(sr_call_begin(c, one, head, size));
+    if (began && head.operation != SR_GET_STATE) {
+        if (!one->queued) {
             check_in_lane(c->endpoint.place.index, one->request, size);
+            check_allocated(c, one->request,
+                            head.operation == SR_CALL ? size : head.rows * record->size);
+        }
         sr_payload_pack(record, one->request, extent, columns, 0, extent.length);
     }
     free_columns(columns);
+    if (!began)
+        return;
+    one->sharer = &caller_of(c)->sharers[draw(SHARERS)];
     sr_call_send(c, one);
     if (draw(4))
         sr_client_publish(c);
+    else
+        sr_client_publish_later(c);
 }
 
 /* Far more calls than there are slots, none published, while rubbish says that they are answered.
  */
 static void flood(struct sr_client *c)
 {
-    for (int i = 0; i < 2 * SR_MAX_SLOTS && !c->first_parcel; i++) {
+    for (int i = 0; i < 2 * SR_MAX_SLOTS && !c->first_queued; i++) {
         struct sr_call one;
-        CHECK(!sr_call_begin(c, &one, (struct sr_request_head){.rows = 1}, 0));
+        if (!ok(sr_call_begin(c, &one, (struct sr_request_head){.rows = 1}, 0)))
+            return;
         sr_call_send(c, &one);
-        sr_call_end(c, &one, false);
+        sr_call_end(c, &one, true);
         atomic_store(&c->block->answered[0], c->asked[0]);
         CHECK(c->staged <= c->geometry->slots);
     }
@@ -134,8 +174,9 @@ static void flood(struct sr_client *c)
 
 void call(struct sr_client *c)
 {
-    struct sr_call *one = calls_of(c) + (c->geometry->flagged ? 0 : draw(CALLS));
-    c->grow_after = c->allocated < 3 ? 0 : SR_NEVER; /* so that some calls wait for a slot */
+    struct sr_call *one = caller_of(c)->calls + (c->geometry->stateful ? 0 : draw(CALLS));
+    /* With three slots at most, some calls wait for one. */
+    c->room.grow_after = c->room.held[2].request ? SR_NEVER : 0;
     if (damaged && !draw(200))
         flood(c);
     else if (one->state == SR_CALL_ENDED)
@@ -185,6 +226,10 @@ static void run_batch(struct sr_batcher *b)
     sr_batcher_choose(b, &batch);
     uint32_t rows = (uint32_t)batch.members.rows;
     CHECK(rows > 0 && rows <= most && batch.method <= g->plan.methods);
+    for (struct sr_request *r = batch.members.first; r && !damaged; r = r->next) {
+        bool withdrawn = r->caller->block->withdrawn[r->index / 64] & sr_bit(r->index);
+        CHECK(!withdrawn);
+    }
     const struct sr_record *record = sr_request_record(g, batch.method);
     uint32_t length = record->arrays ? batch.length : 0;
     CHECK(record->count && length <= record->max_length);

@@ -57,6 +57,28 @@ def watch(csrc):
     }
 
 
+def withdraw(csrc):
+    client, intake = Source(csrc, "channel/client.c"), Source(csrc, "channel/intake.c")
+    scan = intake[intake.body("scan_lane")]
+    return {
+        "WITHDRAW_FENCE": client[client.labelled("withdraw fence")] == "ring(c);"
+        and client[client.labelled("knock fence")] == "sr_doorbell_fence();",
+        "RENEWS": "set_withdrawn" in client[client.labelled("renew")],
+        "ASK_RELEASES": releases(client, "ask"),
+        "HEEDS_AFTER_NOTICE": scan.index("notice(") < scan.index("heed_withdrawals("),
+    }
+
+
+def closing(csrc):
+    closer, room = Source(csrc, "channel/closing.c"), Source(csrc, "channel/room.c")
+    return {
+        "BACKLOG_RELEASES": releases(Source(csrc, "channel/client.c"), "backlog"),
+        "BACKLOG_FIRST": closer.labelled("see backlog") < closer.find(r"(sr_open_slots)\("),
+        "USE_FENCE": fences(room, "use fence"),
+        "EMPTY_FENCE": fences(room, "empty fence"),
+    }
+
+
 def threads(csrc):
     source = Source(csrc, "sync/doorbell.h")
     return {
@@ -86,5 +108,6 @@ def check(name, switches, folder):
 if __name__ == "__main__":
     csrc, build, *only = sys.argv[1:]
     models = {"doorbell": doorbell, "tickets": tickets, "watch": watch, "threads": threads}
+    models |= {"withdraw": withdraw, "closing": closing}
     for name in only or models:
         check(name, models[name](csrc), Path(build, name))

@@ -76,6 +76,7 @@ def violation(model):
 TORN = "ptrace", "put bytes, SPSC", r"failed: whole.*wrong after a kill"
 OVERTAKEN = "ptrace", "wait and sleep", r"failed: in_order.*wrong after a stop"
 SILENCED = "ptrace", "put a record, MPSC", r"a lost wake.*wrong after a kill"
+NOT_RENEWED = "ptrace", "ask again", r"failed: trail_is"
 UNBOUNDED = "fuzz", "", "to repeat it"
 
 MUTANTS = [
@@ -91,6 +92,11 @@ MUTANTS = [
     ("no [knock fence]", "channel/client.c", drop("knock fence"), [violation("watch")]),
     ("no [unwatch fence]", "channel/intake.c", drop("unwatch fence"), [violation("watch")]),
     ("no [rewatch]", "channel/intake.c", drop("rewatch"), [violation("watch")]),
+    ("no [withdraw fence]", "channel/client.c", drop("withdraw fence"), [violation("withdraw")]),
+    ("no [renew]", "channel/client.c", drop("renew"), [violation("withdraw"), NOT_RENEWED]),
+    ("[backlog] relaxed", "channel/client.c", weaken("backlog"), [violation("closing")]),
+    ("no [use fence]", "channel/room.c", drop("use fence"), [violation("closing")]),
+    ("no [empty fence]", "channel/room.c", drop("empty fence"), [violation("closing")]),
     ("a sharer withdraws", "sync/doorbell.h", withdraw_always, [violation("threads")]),
     ("a length without its bound", "channel/intake.c", trust_length, [UNBOUNDED]),
     ("[peek] without its bound", "ring/lane.h", trust_cursor, [UNBOUNDED]),

@@ -2,6 +2,8 @@
  * request has two rows. With scenario->many, the channel has slots and restart, and not state. */
 #include "stepper.h"
 
+#include "channel/closing.h"
+
 static const struct sr_place READER = {.reader = true};
 static struct sr_client *client, *other;
 static struct sr_call first, second, others;
@@ -226,6 +228,153 @@ static bool judge_unwatch(bool killed)
     return cleared;
 }
 
+/* The victim has "ab" and "cd" open, and withdraws "ab". */
+
+static void arrange_one_client(void)
+{
+    segment = new_channel(1, 1, 2, false);
+    batcher = new_batcher(segment, 0, 0);
+}
+
+static void prepare_withdraw(void)
+{
+    client = new_client(segment);
+    ask(client, &first, letter('a'), 2);
+    ask(client, &second, letter('c'), 2);
+}
+
+static void act_withdraw(void) { sr_call_end(client, &first, false); }
+
+/* Whatever the victim has left in the first slot's bit, the seat's next holder is answered. */
+static void check_next_holder(bool killed)
+{
+    if (!killed)
+        kill_victim();
+    client = new_client(segment);
+    ask(client, &first, letter('s'), 2);
+    serve();
+    collect(client, &first, 's');
+}
+
+static bool judge_withdraw(bool killed)
+{
+    bool withdrawn = atomic_load(sr_segment_block(segment, 0)->withdrawn);
+    serve();
+    CHECK(trail_is(withdrawn ? "cd" : "abcd"));
+    if (!killed)
+        continue_victim();
+    check_next_holder(killed);
+    return withdrawn;
+}
+
+/* The victim's "ab" was withdrawn and passed over, and it asks "ef" in the same slot. */
+
+static void prepare_renew(void)
+{
+    prepare_withdraw();
+    act_withdraw();
+}
+
+static void act_renew(void) { ask(client, &first, letter('e'), 2); }
+
+static bool judge_renew(bool killed)
+{
+    bool asked = sr_open_slots(sr_segment_block(segment, 0));
+    serve();
+    if (!killed)
+        continue_victim();
+    serve();
+    bool watched = atomic_load(sr_segment_reader(segment, 0)->watched);
+    CHECK(trail_is((asked && watched) || !killed ? "cdef" : "cd"));
+    check_next_holder(killed);
+    return asked;
+}
+
+static void settle_renew(void)
+{
+    serve();
+    CHECK(trail_is("cd"));
+}
+
+/* The victim is a batcher that passes over the withdrawn "ab". No successor runs it either. */
+
+static void arrange_pass_over(void)
+{
+    arrange_batch();
+    sr_call_end(client, &first, false);
+}
+
+static bool judge_pass_over(bool killed)
+{
+    bool passed_over = !(sr_client_open(client, 0) & 1);
+    if (!killed) {
+        continue_victim();
+        kill_victim();
+    }
+    batcher = new_batcher(segment, 0, 0);
+    CHECK(!sr_batcher_inherit(batcher));
+    serve();
+    CHECK(trail_is("cdop") && !sr_client_open(client, 0));
+    collect(client, &second, 'c');
+    collect(other, &others, 'o');
+    return passed_over;
+}
+
+/* The victim has room for one request, and moves "cd" into it while the channel closes. */
+
+static void prepare_backlog(void)
+{
+    client = new_client(segment);
+    client->room.grow_after = SR_NEVER;
+    ask(client, &first, letter('a'), 2);
+    ask(client, &second, letter('c'), 2);
+}
+
+static void settle_backlog(void)
+{
+    serve();
+    CHECK(trail_is("ab"));
+    sr_channel_begin_closing(segment);
+}
+
+static void act_backlog(void) { sr_client_publish(client); }
+
+static bool judge_backlog(bool killed)
+{
+    bool asked = sr_open_slots(sr_segment_block(segment, 0));
+    CHECK(sr_channel_is_drained(segment) == (killed && !asked));
+    if (!killed)
+        continue_victim();
+    serve();
+    CHECK(trail_is(asked || !killed ? "abcd" : "ab") && sr_channel_is_drained(segment));
+    return asked;
+}
+
+/* The victim begins a call while the creator finishes the channel and empties its lanes. */
+
+static void act_begin(void)
+{
+    struct sr_request_head head = {.rows = 1};
+    notes->received.id = sr_call_begin(client, &first, head, 0) ? 0 : 1;
+}
+
+static bool judge_begin(bool killed)
+{
+    char *lane = sr_segment_lane(segment, 0);
+    bool in_use = atomic_load(&sr_segment_block(segment, 0)->in_use);
+    *lane = 1;
+    sr_stream_finish(segment);
+    sr_channel_free_memory(segment);
+    bool emptied = !*lane;
+    CHECK(emptied == (killed || !in_use));
+    if (!killed) {
+        continue_victim();
+        bool began = notes->received.id;
+        CHECK(began != !*lane && !(began && emptied));
+    }
+    return in_use;
+}
+
 #define SUBMIT arrange_submit, prepare_submit, settle_submit, act_submit, judge_submit
 #define GATHER arrange_batch, prepare_gather, settle_batch, act_gather, judge_gather
 #define SCATTER arrange_batch, prepare_scatter, settle_batch, act_scatter, judge_scatter
@@ -240,5 +389,15 @@ const struct scenario channel_scenarios[] = {
      act_inherit, judge_inherit, .many = true},
     {"channel: unwatch a quiet lane", arrange_unwatch, prepare_gather, NULL, act_unwatch,
      judge_unwatch, .many = true},
+    {"channel: withdraw a request", arrange_one_client, prepare_withdraw, NULL, act_withdraw,
+     judge_withdraw, .many = true},
+    {"channel: ask again in a withdrawn slot", arrange_one_client, prepare_renew, settle_renew,
+     act_renew, judge_renew, .many = true},
+    {"channel: pass over a withdrawn request", arrange_pass_over, prepare_gather, NULL, act_gather,
+     judge_pass_over, .many = true},
+    {"channel: send a backlog while it closes", arrange_one_client, prepare_backlog, settle_backlog,
+     act_backlog, judge_backlog, .many = true},
+    {"channel: begin a call while it is emptied", arrange_one_client, prepare_submit, NULL,
+     act_begin, judge_begin, .many = true},
     {0},
 };

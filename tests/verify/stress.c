@@ -26,7 +26,7 @@ static const struct test *test;
 
 static struct sr_segment *segment;
 static _Atomic uint64_t completed[MOST_WRITERS]; /* messages whose put has returned */
-static _Atomic uint64_t rows_asked, rows_served;
+static _Atomic uint64_t rows_asked, rows_served, rows_withdrawn;
 
 static void dawdle(uint64_t *seed)
 {
@@ -110,6 +110,7 @@ static void *call(void *argument)
             total += rows;
             if (left)
                 check_call(c, &one, first, NULL);
+            rows_withdrawn += left ? 0 : rows;
             sr_call_end(c, &one, false);
             dawdle(&seed);
             if (!random_below(&seed, 500))
@@ -143,9 +144,12 @@ static void *call_in_bursts(void *argument)
             total += rows;
         }
         for (uint64_t i = count; i--;) {
-            if (i == count - 1 || random_below(&seed, 16))
+            bool withdraws = i < count - 1 && !random_below(&seed, 16);
+            if (withdraws)
+                rows_withdrawn += calls[i].head.rows;
+            else if (i == count - 1 || random_below(&seed, 16))
                 check_call(c, &calls[i], firsts[i], lock);
-            sr_call_end(c, &calls[i], true);
+            sr_call_end(c, &calls[i], !withdraws);
         }
         CHECK(!pthread_mutex_unlock(lock));
         dawdle(&seed);
@@ -191,7 +195,9 @@ static uint32_t sleeps(bool reader, uint32_t seats)
 {
     uint32_t total = 0;
     for (uint32_t i = 0; i < seats; i++)
-        total += atomic_load(&sr_seat_at(segment, (struct sr_place){reader, i})->sleep) / 2;
+        total += atomic_load(
+                     &sr_seat_at(segment, (struct sr_place){.reader = reader, .index = i})->sleep) /
+                 2;
     return total;
 }
 
@@ -201,7 +207,7 @@ static void run(void)
     pthread_t writers[MOST_WRITERS], readers[MOST_WRITERS];
     segment = channel ? new_channel(test->writers, test->readers, MOST_AT_ONCE, !test->shared)
                       : new_ring(test->kind, test->writers, test->capacity);
-    rows_asked = rows_served = 0;
+    rows_asked = rows_served = rows_withdrawn = 0;
     for (uint32_t i = 0; test->shared && i < COUNT(shared); i++)
         shared[i] = new_client(segment);
     for (uint32_t i = 0; i < MOST_WRITERS; i++)
@@ -221,7 +227,8 @@ static void run(void)
     for (uint32_t i = 0; i < test->readers; i++)
         CHECK(!pthread_join(readers[i], NULL));
     uint32_t of_writers = sleeps(false, test->writers), of_readers = sleeps(true, test->readers);
-    CHECK(rows_served == rows_asked && of_writers && of_readers);
+    CHECK(rows_served <= rows_asked && rows_served >= rows_asked - rows_withdrawn);
+    CHECK(of_writers && of_readers);
     printf("%s: %-12s %6llu %s, %5u sleeps of writers, %5u of readers\n", FLAVOUR, test->name,
            (unsigned long long)rows_served, channel ? "rows    " : "messages", of_writers,
            of_readers);

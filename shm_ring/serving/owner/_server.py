@@ -3,9 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from ... import _checks
+from ... import _checks, _core
 from ..._transport.client import Client
 from ..._transport.handle import NamedHandle
+from ..._transport.segment import CLOSE_TIMEOUT
 from ..._transport.stats import SEAT_STATES, Stats, read_stats
 
 if TYPE_CHECKING:
@@ -65,6 +66,16 @@ class Server(NamedHandle):
         seats = map(segment.core.reader, range(segment.info.readers))
         return [seat.pid for seat in seats if SEAT_STATES[seat.state] == "attached"]
 
-    def _close(self, failed: bool) -> None:
+    def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        """Take no new request, answer those submitted for up to `timeout`, and stop.
+
+        That is in the process that called `serve`. Any other only closes its own handle.
+        """
+        self._close(failed=False, timeout=_core.parse_timeout(timeout))
+
+    def _close(self, failed: bool, timeout: float = CLOSE_TIMEOUT) -> None:
+        self._is_closed = True
         self._sender = self._workers = None
+        if (segment := self._mapping) and self._is_creator:
+            segment.release(timeout)
         super()._close(failed)
