@@ -24,8 +24,8 @@ PYTHON_LAYERS = [
     "__main__",
 ]
 SERVING_LAYERS = [
-    "__init__ _config _keys _objects _store",
-    "backends",
+    "__init__ _config _keys _objects _snapshot _store",
+    "backends checking",
     "batcher",
     "owner",
 ]

@@ -9,17 +9,24 @@ static unsigned size_counter(uint64_t rows)
     return counter;
 }
 
+/* Requests that run again may have been put together under a looser rule than the present one. */
+static bool may_join(enum sr_batching batching, const struct sr_request *member,
+                     const struct sr_request *other)
+{
+    return batching == SR_BATCH_ANY ||
+           (batching == SR_BATCH_EQUAL_LENGTHS && member->head.length == other->head.length);
+}
+
 void sr_batcher_choose(struct sr_batcher *b, struct sr_batch *batch)
 {
     struct sr_requests *members = &batch->members;
     batch->rerun = b->reruns.first;
     batch->method = (batch->rerun ? b->reruns : b->calls).first->head.method;
-    /* Requests that run again may have been put together under a looser rule than today's. */
-    bool may_mix = b->groupers[batch->method].batching == SR_BATCH_ANY;
+    enum sr_batching batching = b->groupers[batch->method].batching;
     if (batch->rerun)
         do
             sr_requests_push(members, sr_requests_pop(&b->reruns));
-        while (may_mix && !members->last->ends_rerun);
+        while (!members->last->ends_rerun && may_join(batching, members->last, b->reruns.first));
     else
         sr_grouper_choose(&b->groupers[batch->method], &b->calls, b->settings.max_batch,
                           b->settings.round_lengths, members);
@@ -28,7 +35,7 @@ void sr_batcher_choose(struct sr_batcher *b, struct sr_batch *batch)
     batch->length = 0;
     for (struct sr_request *r = members->first; r && (record->arrays || record->texts); r = r->next)
         batch->length = (uint32_t)sr_max(batch->length, r->head.length);
-    if (record->arrays && may_mix)
+    if (record->arrays && batching == SR_BATCH_ANY)
         batch->length = (uint32_t)sr_min(sr_padded_length(batch->length, b->settings.round_lengths),
                                          record->max_length);
     b->isolating = members->first->inherited;

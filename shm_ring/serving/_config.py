@@ -41,6 +41,9 @@ class WorkerConfig(NamedTuple):
     eval: bool
     in_process: bool
     restart: bool
+    check_batching: bool
+    makes_up_probes: bool  # or else the check waits for real requests
+    caller: int  # the thread that waits in `serve`
     settings: dict[str, Any]  # the owner's, of the back end's library
 
 

@@ -105,7 +105,7 @@ def test_ragged_requests_are_padded_and_their_replies_trimmed(backend):
         }
 
     example = Args(Ragged(np.int64(3), max=11, pad=-7), mask=Ragged(np.int64(1), max=11))
-    with serve(backend, model, example=example) as server:
+    with serve(backend, model, example=example, check_batching=False) as server:
         client, lengths = server.client(), [0, 11, 1, 5, 3, 9, 2]
         flights = [client.submit(list(range(n)), mask=[1] * n) for n in lengths]
         for length, pending in zip(lengths, flights, strict=True):

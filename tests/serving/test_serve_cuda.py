@@ -273,7 +273,9 @@ def test_a_device_side_assert_in_a_thread_does_not_abort_the_process():
 @pytest.mark.cuda
 def test_a_failed_capture_names_its_cause_and_cure_and_leaves_the_generator_usable():
     with pytest.raises(shm_ring.RemoteError, match=r"cannot be captured.*\.item\(\).*=False"):
-        threaded(lambda x: torch.rand_like(x) * x.sum().item(), device="cuda", cuda_graphs=True)
+        threaded(
+            lambda x: torch.rand_like(x) * (0 * x).sum().item(), device="cuda", cuda_graphs=True
+        )
     assert torch.rand(3, device="cuda").shape == (3,)
 
 

@@ -225,7 +225,7 @@ def test_start_up_leaves_no_trace(how):
     options = {
         "closure": {"model": lambda x: mine(x) + 0 * torch.rand(())},
         "factory": {"factory": lambda device: Watchful()},
-        "padded": {"model": mine, "cuda_graphs": True},
+        "padded": {"model": mine, "cuda_graphs": True, "check_batching": False},
     }.get(how, {"model": mine})
     with shm_ring.serve(example=ROW + 9, device="cpu", in_process=how != "process", **options) as s:
         assert not mine.history and not mine.in_place.any() and not hasattr(mine, "first")

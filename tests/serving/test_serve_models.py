@@ -231,7 +231,7 @@ def test_a_batch_holds_whole_requests_up_to_max_batch():
 
 
 def test_max_wait_holds_a_batch_for_a_client_that_was_active():
-    with threaded(lambda x: column(len(x), x), max_wait=1000) as server:
+    with threaded(lambda x: column(len(x), x), max_wait=1000, check_batching=False) as server:
         first, second = server.client(), server.client()
         assert first(ROW) == 1
         pending = second.submit(ROW)

@@ -117,7 +117,8 @@ def test_graphs_pad_with_the_examples_values(device):
     def total(x):
         return x.sum().expand(len(x)), torch.full_like(x, len(x))
 
-    with threaded(total, example=100, rows=6, clients=1, cuda_graphs=True, device=device) as server:
+    options = {"rows": 6, "clients": 1, "cuda_graphs": True, "check_batching": False}
+    with threaded(total, example=100, device=device, **options) as server:
         policy = server.client()
         for rows in 6, 3, 1, 5, 4, 2:
             sums, sizes = policy([1] * rows)
@@ -131,7 +132,8 @@ def test_the_state_of_padding_never_advances(device):
     def oldest(x, state):
         return state.max().expand(len(x)), state + 1
 
-    with threaded(oldest, example=0, state=0, rows=3, cuda_graphs=True, device=device) as server:
+    options = {"rows": 3, "cuda_graphs": True, "check_batching": False}
+    with threaded(oldest, example=0, state=0, device=device, **options) as server:
         policy = server.client()
         for _ in range(5):
             policy.reset()
@@ -145,7 +147,7 @@ def test_each_dry_run_sees_the_example_and_the_defaults():
         seen.update(zip(x.tolist(), state.tolist(), params.tolist(), strict=True))
         return column(0, x.add_(1)), state + 1
 
-    threaded(model, example=7, state=8, params=9).close()
+    threaded(model, example=7, state=8, params=9, check_batching=False).close()
     assert seen == {(7, 8, 9)}
 
 

@@ -5,7 +5,7 @@ import copy
 import functools
 import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..._records.spec import Spec
 from .._config import Weight, WorkerConfig
 from ._host import HostStage
 from ._pickling import Pickler
-from ._protocol import Call, Stage
+from ._protocol import Call, Follower, Stage
 
 
 def list_devices(device: Any) -> list[Any]:
@@ -78,6 +78,10 @@ def _has_weights(value: Any) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def follow(model: Any, devices: list[str]) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(model)
+
+
 def private_copy(model: Any) -> Any:
     if holder_of(model, _has_weights) is not None:
         with contextlib.suppress(Exception):  # what cannot be copied is shared
@@ -105,6 +109,7 @@ def copy_in(memory: Array, weight: Weight, value: Any) -> None:
 
 class NumpyBackend:
     device: Any = "cpu"
+    follower: Follower | None = None
 
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
@@ -120,7 +125,7 @@ class NumpyBackend:
             return source
         with contextlib.ExitStack() as stack:
             if self.config.build_seed is not None:
-                stack.enter_context(self.generators_kept())
+                stack.callback(self.save_generators())
                 self.seed(self.config.build_seed)
             return source(self.device)
 
@@ -138,12 +143,26 @@ class NumpyBackend:
         np.random.seed(seed % 2**32)
         random.seed(seed)
 
-    @contextlib.contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(np.random.set_state, np.random.get_state())
-            stack.callback(random.setstate, random.getstate())
-            yield
+    def save_generators(self) -> Callable[[], None]:
+        numpys, pythons = np.random.get_state(), random.getstate()
+
+        def restore() -> None:
+            np.random.set_state(numpys)
+            random.setstate(pythons)
+
+        return restore
+
+    def weights_held_still(self, budget: float) -> contextlib.AbstractContextManager[Any]:
+        return self.follower.held_still(budget) if self.follower else contextlib.nullcontext()
+
+    def guarded(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def precision(self, run: Callable[[], object]) -> float:
+        return 0.0
+
+    def likely_cause_of_mixing(self, model: Any) -> str:
+        return "a mean, a softmax or another operation runs along the first axis"
 
     def column(self, array: Array) -> Any:
         return array

@@ -31,6 +31,9 @@ class Library(Protocol):
     def threads_kept(self) -> AbstractContextManager[Any]:
         """Keep the number of threads that a batcher thread sets from becoming the owner's."""
 
+    def follow(self, model: Any, devices: list[str]) -> AbstractContextManager[Any]:
+        """Give what to save or copy, so that batchers follow any weights in shared memory."""
+
     def save(self, model: Any, file: IO[bytes]) -> None: ...
 
     def private_copy(self, model: Any) -> Any:
@@ -89,11 +92,25 @@ class Stage(Protocol):
     def replies(self) -> list[Array]: ...
 
 
+class Follower(Protocol):
+    """Keeps a batcher's model up with weights that other processes write to."""
+
+    def is_behind(self) -> bool: ...
+
+    def catch_up(self) -> bool:
+        """Say whether the weights were seen to change. No batch may be under way."""
+
+    def held_still(self, budget: float) -> AbstractContextManager[Any]: ...
+
+    def stop(self) -> None: ...
+
+
 class Backend(Protocol):
     """One batcher's device. A column is an array as that device holds it."""
 
     config: WorkerConfig
     device: Any  # as a factory gets it
+    follower: Follower | None
 
     def running(self) -> AbstractContextManager[Any]:
         """Set this thread up, and on the way out wait for the device."""
@@ -107,7 +124,19 @@ class Backend(Protocol):
 
     def seed(self, seed: int) -> None: ...
 
-    def generators_kept(self) -> AbstractContextManager[Any]: ...
+    def save_generators(self) -> Callable[[], None]:
+        """Return what puts the global random generators back in their present states."""
+
+    def weights_held_still(self, budget: float) -> AbstractContextManager[Any]:
+        """Keep others' writes from up to `budget` bytes of a model that is followed."""
+
+    def guarded(self) -> AbstractContextManager[Any]:
+        """Turn input that the model cannot take into an error that leaves the device usable."""
+
+    def precision(self, run: Callable[[], object]) -> float:
+        """Return the machine epsilon of the narrowest float type that `run` computes in, or 0."""
+
+    def likely_cause_of_mixing(self, model: Any) -> str: ...
 
     def column(self, array: Array) -> Any: ...
 

@@ -14,12 +14,14 @@ from ..._errors import SpecError
 from ..._records.spec import Spec
 from ..._records.tree import where
 from .._objects import reachable
-from . import _torch_linear, _torch_models, _torch_weights
+from . import _torch_models, _torch_probing, _torch_weights
 from ._host import buckets, max_length, padded_shapes, rehearse
 from ._numpy import NumpyBackend, list_devices
 from ._protocol import Call, Stage
+from ._torch_following import FollowedModel
 from ._torch_models import check_model, module_of, save
 from ._torch_settings import apply_settings, read_autocast, read_settings
+from ._torch_shared import find_shared
 from ._torch_weights import as_weight, copy_in, state_of
 
 # The `Library`.
@@ -30,6 +32,7 @@ __all__ = [
     "check_model",
     "copy_in",
     "environment",
+    "follow",
     "private_copy",
     "save",
     "settings",
@@ -92,6 +95,20 @@ def environment(threads: int) -> dict[str, str]:
     return {}
 
 
+@contextlib.contextmanager
+def follow(model: Any, devices: list[str]) -> Iterator[Any]:
+    shared = find_shared(model, module_of(model))
+    if shared is None:
+        yield model
+        return
+    if torch.cuda.device_count() and set(devices) != {"cpu"}:
+        shared.count_loads()
+    try:
+        yield shared
+    finally:
+        shared.release()
+
+
 def private_copy(model: Any) -> Any:
     with torch.inference_mode(False):  # or the copy could take no update
         model = _torch_models.private_copy(model)
@@ -129,13 +146,14 @@ class TorchBackend(NumpyBackend):
         return _torch_models.load(file, self.device, self.config.source != "function")
 
     def build(self, source: Any) -> Any:
+        if isinstance(source, FollowedModel):
+            source.follower.start(self.device, source.loads)
+            self.follower, source = source.follower, source.model
         with torch.enable_grad():
             model = super().build(source)
         if (module := module_of(model)) is not None:
             module.to(self.device)
             _torch_models.set_mode(module, not self.config.eval)
-        if self.device.type == "cpu" and not self.config.in_process:
-            _torch_linear.speed_up(model)
         return model
 
     def method(self, model: Any, name: str) -> Callable[..., Any]:
@@ -153,12 +171,30 @@ class TorchBackend(NumpyBackend):
         for generator in self._generators():
             generator.manual_seed(seed)
 
+    def save_generators(self) -> Callable[[], None]:
+        restore_others = super().save_generators()
+        states = [(generator, generator.get_state()) for generator in self._generators()]
+
+        def restore() -> None:
+            restore_others()
+            for generator, state in states:
+                generator.set_state(state)
+
+        return restore
+
     @contextlib.contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        with super().generators_kept(), contextlib.ExitStack() as stack:
-            for generator in self._generators():
-                stack.callback(generator.set_state, generator.get_state())
+    def guarded(self) -> Iterator[None]:
+        if self.device.type == "cpu":
             yield
+        else:
+            with _torch_probing.uncompiled(), _torch_probing.DeviceGuard():
+                yield
+
+    def precision(self, run: Callable[[], object]) -> float:
+        return _torch_probing.precision(run, self.config.settings)
+
+    def likely_cause_of_mixing(self, model: Any) -> str:
+        return _torch_probing.likely_cause_of_mixing(model) or super().likely_cause_of_mixing(model)
 
     wrap: Any = staticmethod(torch.from_numpy)
 
@@ -180,9 +216,10 @@ class TorchBackend(NumpyBackend):
             for rows, length in self._shapes(call, max_batch):
                 rehearse(stages[0], call, rows, length)
                 self.synchronize()
-        if not (self.config.in_process or self.config.cuda_graphs):
-            # Whatever the shapes above have missed runs as it is. The stance is a process's.
-            getattr(torch.compiler, "set_stance", str)("eager_on_recompile")
+        # Whatever the shapes above have missed runs as it is. The stance is a whole process's.
+        has_process = not self.config.in_process
+        if has_process and not self.config.cuda_graphs and hasattr(torch.compiler, "set_stance"):
+            torch.compiler.set_stance("eager_on_recompile")
 
     def _shapes(self, call: Call, max_batch: int) -> list[tuple[int, int]]:
         least = 1 if self.config.eval else min(2, max_batch)  # batch norm cannot train on one row

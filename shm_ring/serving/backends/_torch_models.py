@@ -3,10 +3,12 @@
 # mypy: allow-untyped-calls
 import contextlib
 import copy
+import functools
 import inspect
 import io
 import pickle
 import types
+from collections.abc import Iterator
 from typing import IO, Any
 
 import torch
@@ -14,8 +16,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..._errors import SpecError
+from .._objects import reachable
 from . import _pickling
 from ._numpy import holder_of
+from ._torch_following import FollowedModel, Follower
+from ._torch_shared import SharedModel, SharedTensor, describe
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _EXPORT = "torch.export._unlift"
@@ -96,6 +101,42 @@ def set_mode(module: nn.Module, training: bool) -> None:
 
 def private_copy(model: Any) -> Any:
     """Copy a module, so that training it cannot tear a reply. What cannot be copied is shared."""
+    if not isinstance(model, SharedModel):
+        return _copy(model, {})
+    original, follower, followed = module_of(model.model), Follower(), {}
+    if original is None:  # a function runs on the owner's own tensors
+        return model.model
+    for tensor, _ in reachable(original):
+        if source := model.source_of(tensor):
+            followed[id(tensor)] = follower.add(source, *_kind_of(tensor))
+    copied = _copy(model.model, followed)
+    scripted = {k: followed[id(v)] for k, v in _script_weights(original) if id(v) in followed}
+    _put_weights(module_of(copied), scripted)  # TorchScript makes its copies past the memo
+    return FollowedModel(follower, copied, _loads_of(model))
+
+
+def _kind_of(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return isinstance(tensor, nn.Parameter) or tensor.requires_grad, tensor.requires_grad
+
+
+def _loads_of(model: SharedModel) -> SharedTensor | None:
+    return describe(model.loads.word) if model.loads else None
+
+
+def _script_weights(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for prefix, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            yield from part.named_parameters(prefix, recurse=False)
+            yield from part.named_buffers(prefix, recurse=False)
+
+
+def _put_weights(module: Any, weights: dict[str, torch.Tensor]) -> None:
+    for path, tensor in weights.items():
+        *parents, name = path.split(".")
+        setattr(functools.reduce(getattr, parents, module), name, tensor)
+
+
+def _copy(model: Any, memo: dict[int, Any]) -> Any:
     module = module_of(model)
     if module is None:
         return model
@@ -103,9 +144,9 @@ def private_copy(model: Any) -> Any:
         return getattr(copy.deepcopy(module), model.name)
     if isinstance(model, types.FunctionType):
         context, inner = _compiled_parts(model)
-        return context(private_copy(inner))
+        return context(_copy(inner, memo))
     with contextlib.suppress(Exception):
-        return _deep_copy(model, module, {})
+        return _deep_copy(model, module, dict(memo))
     shared: dict[int, Any] = {id(part): part for part in module.modules()}
     stubborn = {}
     for part in module.modules():
@@ -114,7 +155,7 @@ def private_copy(model: Any) -> Any:
                 copy.deepcopy(value, dict(shared))
             except Exception:
                 stubborn[id(value)] = value
-    return _deep_copy(model, module, stubborn)
+    return _deep_copy(model, module, stubborn | memo)
 
 
 def _deep_copy(model: Any, module: nn.Module, memo: dict[int, Any]) -> Any:
@@ -148,11 +189,21 @@ def _apply(function: Any, value: Any) -> Any:
 class Pickler(_pickling.Pickler):
     """Knows the parts of a model that torch does not pickle."""
 
+    _shared: SharedModel | None = None
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, SharedModel):
+            self._shared, self._follower = value, Follower()
+            return FollowedModel, (self._follower, value.model, _loads_of(value))
+        if self._shared and (source := self._shared.source_of(value)):
+            arguments = self._follower, source, *_kind_of(value)
+            return Follower.add, arguments, vars(value) or None, None, None, _set_attributes
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            archive = io.BytesIO()
+            archive, followed = io.BytesIO(), {}
             torch.jit.save(value, archive)
-            return _load_script, (archive.getvalue(),)
+            if self._shared and isinstance(value, nn.Module):
+                followed = {k: v for k, v in _script_weights(value) if self._shared.source_of(v)}
+            return _load_script, (archive.getvalue(), followed)
         if isinstance(value, torch.ScriptMethod):
             return getattr, (module_of(value), value.name)
         if isinstance(value, _PARALLEL):
@@ -204,8 +255,14 @@ def _parametrize(module: Any, attributes: dict[str, Any]) -> None:
     module.__setstate__(attributes)
 
 
-def _load_script(archive: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(archive), map_location="cpu")
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _load_script(archive: bytes, followed: dict[str, torch.Tensor]) -> Any:
+    module = torch.jit.load(io.BytesIO(archive), map_location="cpu")
+    _put_weights(module, followed)
+    return module
 
 
 def _make_generator(device: str, state: bytes) -> torch.Generator:

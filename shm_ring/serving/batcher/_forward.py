@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..._errors import SpecError
-from ..._records.spec import Spec
+from ..._records.spec import Field, Spec
+from ..._records.tree import join
 from .._config import Method
 from ..backends._host import shape_of
 from ..backends._protocol import Backend
@@ -21,12 +22,13 @@ class Forward:
     """A `Call` of one method. It makes its dry runs when it is made."""
 
     reply: Spec
+    short_length: int  # of a request that the model is known to take, and that can be padded
     _checker: OutputChecker
 
     def __init__(
         self, backend: Backend, model: Any, method: Method, memory: ClientState | None
     ) -> None:
-        self.number, self.memory = method.number, memory
+        self.number, self.name, self.memory = method.number, method.name, memory
         self._backend, self._wrap = backend, backend.wrap
         self._function = backend.method(model, method.name) if method.name else model
         self._request = request = method.request.spec
@@ -34,6 +36,13 @@ class Forward:
         self._has_dataclass = False
         self.inputs = (*request.fields, *(memory.fields if memory else ()))
         self.filler = [*method.request.values, *(memory.filler if memory else ())]
+        self.takes_nothing, self.is_ragged = request.takes_nothing, bool(request.max_length)
+        # The same as the model sees them: with the params and the state, and not where they lie.
+        tables = [table.example for table in memory.tables] if memory else []
+        self.row_fields = [
+            field for each in (method.request, *tables) for field in each.spec.fields
+        ]
+        self.example_row = [value for each in (method.request, *tables) for value in each.values]
         if memory and memory.state:
             self._state_checker = OutputChecker(backend, "state", memory.state.spec)
         try:
@@ -42,7 +51,8 @@ class Forward:
             example = f"methods[{method.name!r}]" if method.name else "example="
             how = "as its arguments" if request.takes_args else "as one argument (Args gives more)"
             for name in "state", "params":
-                how += f", beside {name}=" * bool(getattr(memory, name, None))
+                if getattr(memory, name, None):
+                    how += f", beside {name}="
             error.add_note(
                 f"This was a dry run on the values of {example}. The model gets them {how}, with "
                 "a leading axis and the example's own dtypes: "
@@ -63,18 +73,40 @@ class Forward:
             memory.state.put(columns[-1], self._state_checker.check(state, rows, 0))
         return replies
 
+    @property
+    def output_fields(self) -> list[Field]:
+        """The reply's fields, and then those of the next state."""
+        state = self.memory.state.spec.fields if self.memory and self.memory.state else ()
+        named = (field._replace(name=join("state", field.name).rstrip(".")) for field in state)
+        return [*self.reply.fields, *named]
+
+    def run_on_values(self, columns: Sequence[Any], rows: int, length: int) -> list[Any]:
+        """Go from columns of `row_fields` to those of `output_fields`, and touch no client."""
+        remaining = map(self._wrap, columns[len(self._request.fields) :])
+        tables = self.memory.tables if self.memory else []
+        extras = {table.name: table.spec.unflatten(remaining) for table in tables}
+        output, state = without_dataclasses(self._call_with(columns, extras))
+        outputs = self._checker.check(output, rows, length)
+        if "state" in extras:
+            outputs += self._state_checker.check(state, rows, 0)
+        return outputs
+
     def _call_model(self, columns: Sequence[Any]) -> tuple[Any, Any]:
-        request, memory, wrap = self._request, self.memory, self._wrap
+        tables = self.memory.tables if self.memory else []
+        places = zip(tables, columns[len(self._request.fields) :], strict=False)
+        return self._call_with(columns, {table.name: table.take(rows) for table, rows in places})
+
+    def _call_with(self, columns: Sequence[Any], extras: dict[str, Any]) -> tuple[Any, Any]:
+        """Return the output, and the next state if `extras` has the last one."""
+        request, wrap = self._request, self._wrap
         if request.takes_nothing:
             return call_for_each_row(self._function, len(columns[0])), None
         count = len(request.fields)
         inputs = request.unflatten([c if type(c) is list else wrap(c) for c in columns[:count]])
-        args, kwargs = (inputs.args, {**inputs.kwargs}) if request.takes_args else ((inputs,), {})
-        if memory and memory.params:
-            kwargs["params"] = memory.params.take(columns[count])
-        if not (memory and memory.state):
-            return self._function(*args, **kwargs), None
-        result = self._function(*args, state=memory.state.take(columns[-2]), **kwargs)
+        args, kwargs = (inputs.args, inputs.kwargs) if request.takes_args else ((inputs,), {})
+        result = self._function(*args, **kwargs, **extras)
+        if "state" not in extras:
+            return result, None
         if not isinstance(result, tuple | list) or len(result) != 2:
             got = type(result).__name__
             raise SpecError(f"with state=, the model must return (output, state), got {got}")
@@ -97,6 +129,7 @@ class Forward:
         if most:
             lengths = self._length(short), longest
             self.reply = with_lengths(self.reply, self._learn(sizes[1], None), lengths)
+        self.short_length = self._length(short) if longest else short
         self._checker = OutputChecker(self._backend, "output", self.reply)
         for rows in sizes:
             self(self._examples(rows, short), rows, self._length(short))

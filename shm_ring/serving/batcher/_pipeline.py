@@ -12,6 +12,7 @@ from ..._records.convert import Array
 from ..._transport.batcher import Batcher, describe
 from ..backends._protocol import Backend, Stage
 from ._forward import Forward
+from ._review import Review
 
 
 def _time_a_short_sleep() -> float:
@@ -53,7 +54,9 @@ class Pipeline:
         calls: list[Forward],
         stages: list[Stage],
         update: Callable[[], None],
+        review: Review,
     ) -> None:
+        self._review = review
         self._batcher, self._backend, self._update = batcher, backend, update
         self._calls = {call.number: call for call in calls}
         self._memory = calls[0].memory
@@ -70,8 +73,12 @@ class Pipeline:
         """Serve until the channel ends, which raises `Closed` or `PeerDied`."""
         free, busy, gather = self._free, self._busy, self._batcher._gather
         in_place, scatter = self._in_place, self._batcher._scatter_fields
+        is_reviewed = self._review.is_needed()
         while True:
             rows, needed = gather(free[-1].index, self._patience() if busy else None)
+            if rows and is_reviewed:
+                rows = self._reviewed(rows)
+                is_reviewed = self._review.is_needed()
             if rows and in_place:
                 try:
                     replies = in_place(rows)()
@@ -86,6 +93,27 @@ class Pipeline:
                     time.sleep(pause)
             if needed:
                 self._attend()
+
+    def _reviewed(self, rows: int) -> int:
+        """Return the rows that were just gathered, or 0 if they may no longer share a batch."""
+        station, review = self._free.pop(), self._review
+        number, length, texts = self._same or self._batcher._gathered(station.index)
+        call = self._calls[number]
+        if review.is_behind():
+            self._finish_all()
+            if review.catch_up() and self._batcher._split(station.index):
+                rows = 0
+        if rows and review.wants_rows(call):
+            self._finish_all()
+            columns = station.stage.columns(call)
+            review.note(call, columns, texts, station.positions[:rows], length)
+        self._free.append(station)
+        return rows
+
+    def _finish_all(self) -> None:
+        while self._busy:
+            if not self._finish() and (pause := self._patience()):
+                time.sleep(pause)
 
     def _patience(self) -> float:
         """Return how long the oldest batch may be left alone.

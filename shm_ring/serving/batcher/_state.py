@@ -18,8 +18,8 @@ class Table:
     A position that has been reset reads the defaults, so a reset costs the device nothing.
     """
 
-    def __init__(self, backend: Backend, example: Example, positions: int) -> None:
-        self.spec, self._backend = example.spec, backend
+    def __init__(self, backend: Backend, name: str, example: Example, positions: int) -> None:
+        self.name, self.example, self.spec, self._backend = name, example, example.spec, backend
         self.default, self.scratch = positions, positions + 1
         self.source = np.full(positions, self.default)
         self._columns = [
@@ -53,8 +53,9 @@ class ClientState:
 
     def __init__(self, backend: Backend) -> None:
         config = backend.config
-        self.state = config.state and Table(backend, config.state, config.positions)
-        self.params = config.params and Table(backend, config.params, config.positions)
+        self.state = config.state and Table(backend, "state", config.state, config.positions)
+        self.params = config.params and Table(backend, "params", config.params, config.positions)
+        self.tables = [table for table in (self.params, self.state) if table]
         self.filler = [self.params.default] if self.params else []
         self.filler += [self.state.default, self.state.scratch] if self.state else []
         self.fields = tuple(Field("rows", np.dtype(np.int64), ()) for _ in self.filler)

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -10,15 +13,18 @@ from ..._errors import Closed, PeerDied, RemoteError
 from ..._transport import segment as _segment
 from ..._transport.batcher import Batcher, describe
 from .._config import ChannelAddress, ModelSignature, Seated, WorkerConfig
-from .._objects import Snapshot
 from ..backends._open import open_backend
 from ..backends._protocol import Backend, Call
+from ._batching import BatchingRules
 from ._forward import Forward
 from ._pipeline import Pipeline
+from ._review import Review
 from ._state import ClientState
+from ._trials import Trials
 from ._updates import Updater, list_weights
 
-_SNAPSHOT_BYTES = 256 << 20
+# The first check may take this long, and as long again as this many dry runs.
+_CHECK_SECONDS, _CHECK_DRY_RUNS = 10, 200
 
 
 class Link(Protocol):
@@ -57,9 +63,11 @@ def _start(
     if not callable(model) and config.methods[0].number == 0:
         raise TypeError(f"factory returned {type(model).__name__}, which is not callable")
     memory = ClientState(backend) if config.state or config.params else None
-    without_trace = functools.partial(_without_trace, backend, model, [])
-    with without_trace():
+    trials = Trials(backend, model)
+    began = time.monotonic()
+    with trials.running():
         calls = [Forward(backend, model, m, None if m.number else memory) for m in config.methods]
+    patience = _CHECK_SECONDS + _CHECK_DRY_RUNS * (time.monotonic() - began)
     link.send(ModelSignature([call.reply for call in calls], *list_weights(backend, model)))
 
     address: ChannelAddress = link.recv()
@@ -74,11 +82,14 @@ def _start(
     settings = config.index, config.max_batch, config.max_wait, config.cuda_graphs
     batcher = stack.enter_context(Batcher._on(segment, *settings))
     updater.announce(batcher)
+    rules = BatchingRules(backend, model, trials, calls, segment, batcher)
+    with _ending_after(patience, config):
+        rules.adopt(rules.check())
     plain = list[Call](calls)
     stages = backend.stages(plain, batcher._max_batch)
 
     def warm() -> None:
-        with without_trace():
+        with trials.running(for_graphs=config.cuda_graphs):
             backend.warm(stages, plain, batcher._max_batch)
 
     if backend.needs_warming():
@@ -86,22 +97,20 @@ def _start(
     backend.synchronize()
     if config.seed is not None:
         backend.seed(config.seed + config.index)
-    apply = functools.partial(updater.apply, batcher, warm if config.cuda_graphs else None)
-    pipeline = Pipeline(batcher, backend, calls, stages, apply)
+    apply = functools.partial(updater.apply, batcher, rules, warm if config.cuda_graphs else None)
+    pipeline = Pipeline(batcher, backend, calls, stages, apply, Review(backend, rules))
     link.send(Seated(address.is_successor and batcher._inherit()))
     link.recv()
     return pipeline
 
 
 @contextlib.contextmanager
-def _without_trace(backend: Backend, model: Any, displaced: list[Any]) -> Iterator[None]:
-    """Undo what trial runs do to the model's buffers, attributes and random generators."""
-    config = backend.config
-    before = Snapshot(model, budget=_SNAPSHOT_BYTES, shared=config.in_process)
+def _ending_after(seconds: float, config: WorkerConfig) -> Iterator[None]:
+    """A model may hang on a probe. Its process then ends, and `serve` starts one with no probes."""
+    timer = threading.Timer(seconds, os._exit, (1,))
+    if config.check_batching and config.makes_up_probes and not config.in_process:
+        timer.start()
     try:
-        with backend.generators_kept():
-            yield
+        yield
     finally:
-        before.restore()
-    if config.cuda_graphs:
-        displaced[:] = before.displaced
+        timer.cancel()

@@ -1,12 +1,14 @@
 """`serve`: checks its arguments, starts the batchers, and makes the channel between them."""
 
+import contextlib
 import os
 import secrets
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ... import _checks
-from ..._errors import SpecError
+from ..._errors import PeerDied, SpecError
 from ..._records.example import Example, read_example
 from ..._transport.channel import create_channel
 from ..._transport.segment import Segment
@@ -43,6 +45,7 @@ def serve(
     seed: int | None = None,
     threads: int = 1,
     eval: bool = True,
+    check_batching: bool = True,
 ) -> Server:
     """Run one copy of a model for many actors, and return once it can answer.
 
@@ -77,6 +80,8 @@ def serve(
             With `in_process=True` those generators are this process's own.
         threads: The batcher's torch threads, or with NumPy its BLAS and OpenMP threads.
         eval: Put a module in eval mode, or else in training mode.
+        check_batching: Test whether a reply depends on the other requests or on padding, and if
+            it does, batch only what leaves it unchanged. `Server.stats` gives the outcome.
 
     Raises:
         RemoteError: The model could not be built, or failed its dry runs.
@@ -114,19 +119,52 @@ def serve(
         eval=bool(eval),
         in_process=bool(in_process),
         restart=bool(restart),
+        check_batching=bool(check_batching),
+        makes_up_probes=True,
+        caller=threading.get_ident(),
         settings=library.settings(),
     )
     _check_combination(config)
     configs = [config._replace(index=i, device=each) for i, each in enumerate(devices)]
-    workers, segment = WorkerGroup(configs), None
+    with contextlib.ExitStack() as following:
+        if model is not None:
+            source = following.enter_context(library.follow(model, devices))
+        try:
+            server = _start(source, library, configs, name, lanes, most_rows)
+        except _DiedInCheck:  # compiled code may crash or hang on values that no real request has
+            configs = [each._replace(makes_up_probes=False) for each in configs]
+            server = _start(source, library, configs, name, lanes, most_rows)
+        server._attached().on_release.append(following.pop_all().close)
+    return server
+
+
+class _DiedInCheck(PeerDied):
+    """A batcher came through its dry runs, and died before it could serve."""
+
+
+def _start(
+    source: Any,
+    library: Library,
+    configs: list[WorkerConfig],
+    name: str | None,
+    clients: int,
+    rows: int,
+) -> Server:
+    config, workers, segment = configs[0], WorkerGroup(configs), None
     try:
         workers.start(source, library)
         signature = workers.signature()
         manifest = _manifest(config, signature, workers.memfd)
-        segment = _create(configs, signature, manifest, name, lanes, most_rows)
+        segment = _create(configs, signature, manifest, name, clients, rows)
         write_head(segment, manifest)
-        equalise = model is None and must_agree and bool(signature.weights)
-        workers.seat(ChannelAddress(segment.name, segment.info.id, equalise))
+        is_built_anew = config.source == "factory" and (len(configs) > 1 or config.restart)
+        equalise = is_built_anew and bool(signature.weights)
+        try:
+            workers.seat(ChannelAddress(segment.name, segment.info.id, equalise))
+        except PeerDied as error:
+            if config.check_batching and config.makes_up_probes:
+                raise _DiedInCheck(*error.args) from error
+            raise
         segment.on_release.append(workers.stop)
         server = Server._on(segment)
         server._is_creator, server._workers = True, workers

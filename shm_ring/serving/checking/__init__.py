@@ -1,0 +1,18 @@
+"""The check of batching: whether a model's reply to one request depends on the rest of its batch.
+
+`_probes` makes up the rows, `_compare` says what counts as the same reply, and `_check` runs the
+tests. All of it works on NumPy arrays, and knows a model only as a `Subject`.
+"""
+
+from ._check import Finding, check_batching
+from ._probes import Probes, RealProbes, Row, are_equal, made_up_probes
+
+__all__ = [
+    "Finding",
+    "Probes",
+    "RealProbes",
+    "Row",
+    "are_equal",
+    "check_batching",
+    "made_up_probes",
+]
