@@ -15,15 +15,50 @@ else
 needs = linked
 endif
 
-.PHONY: demo test lint verify soak bench gpu gpu-rehearsal wheels build linked clean
+.PHONY: demo quick test test-conda test-oldest-numpy test-gvisor test-on lint verify soak
+.PHONY: bench gpu gpu-rehearsal wheels build linked clean
 
 demo: $(call needs,demo)
 	$(PYTHON) -m shm_ring demo
+
+# A short part of the suite, with something of each interface, and the README's examples.
+SHORT := -q @tests/short.txt
+
+quick: $(call needs,test)
+	$(PYTHON) -m pytest -n auto --dist worksteal $(SHORT)
 
 test: $(call needs,test) $(OLDEST_GYMNASIUM)
 	$(PYTHON) -m pytest -n auto --dist worksteal
 	$(if $(OLDEST_GYMNASIUM),PYTHONPATH=$(CURDIR)/$(OLDEST_GYMNASIUM) $(PYTHON) -m pytest -q -n auto \
 		tests/vector/test_vector_oracle.py tests/vector/test_vector_use.py)
+
+# The short part again, in the other places where users run it. Two targets need micromamba.
+ENVS ?= build/envs
+NEW_ENV := micromamba create --quiet --yes --channel conda-forge --override-channels --prefix
+OLDEST_NUMPY := $(shell sed -n 's/^dependencies.*"numpy>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+RUNSC ?= build/runsc
+
+# torch often lags behind the newest Python, so this goes without it.
+test-conda: | $(ENVS)/newest
+	tests/packaging/in_environment.sh $(ENVS)/newest \
+		"-e .[vector] hypothesis psutil pytest pytest-timeout pytest-xdist" -n auto $(SHORT)
+
+test-oldest-numpy: $(call needs,test) build/numpy-$(OLDEST_NUMPY)
+	PYTHONPATH=$(CURDIR)/build/numpy-$(OLDEST_NUMPY) $(PYTHON) -m pytest -n auto $(SHORT)
+
+# runsc writes to a file from its start, so its output goes through a pipe.
+test-gvisor: SHELL := bash
+test-gvisor: $(call needs,test) $(filter build/runsc,$(RUNSC))
+	set -o pipefail; $(RUNSC) $(if $(filter 0,$(shell id -u)),,--rootless) --network=none do \
+		env PATH="$$PATH" $(PYTHON) -m pytest -n auto $(SHORT) 2>&1 | cat
+
+# The whole suite, or TESTS, on conda-forge's builds of one Python and of torch for the CPU.
+PYTHON_VERSION ?= 3.12
+TORCH ?= $(shell sed -n 's/^torch==//p' constraints.txt)
+TEST_ENV := $(ENVS)/python$(PYTHON_VERSION)-torch$(TORCH)
+test-on: | $(TEST_ENV)
+	tests/packaging/in_environment.sh $(TEST_ENV) "-e .[test] torch==$(TORCH)" \
+		$(or $(TESTS),-n auto --dist worksteal)
 
 lint: $(call needs,test lint)
 	$(PYTHON) -m ruff check .
@@ -51,16 +86,19 @@ gpu gpu-rehearsal: WITHIN = timeout --signal=INT --kill-after=10
 gpu: ON_DEVICE = $(GPU_PYTHON)
 # The same steps on the simulator. They show that `make gpu` runs, and their figures mean nothing.
 gpu-rehearsal: ON_DEVICE = $(GPU_PYTHON) -m tests.simulator $(GPU_PYTHON)
+gpu-rehearsal: SMALLER = --actors 3 --rows 2 --repeats 1
 gpu gpu-rehearsal:
 	$(ON_DEVICE) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	@$(CC) -std=c11 -O3 -shared -fPIC -fvisibility=hidden -fno-plt -DPy_LIMITED_API=0x030B0000 \
 		$$($(GPU_PYTHON) -c "import numpy, sysconfig; \
 			print('-isystem', numpy.get_include(), '-I', sysconfig.get_path('include'))") \
 		$(filter csrc/%.c,$(C_FILES)) -o $(EXTENSION) -lpthread -lrt
-	@status=0; \
+	@touch -d 2000-01-01 $(EXTENSION)  # so that the other targets build their own again
+	@status=0; end=$$(($$(date +%s) + 510)); \
 		$(WITHIN) 110 $(ON_DEVICE) -m bench.gpu --part headline $(GPU_BENCH) || status=1; \
 		$(WITHIN) 220 $(GPU_PYTHON) -m pytest -v -m cuda --tb=short $(GPU_TESTS) || status=1; \
-		$(WITHIN) 190 $(ON_DEVICE) -m bench.gpu --part rest $(GPU_BENCH) || status=1; \
+		$(WITHIN) $$((end - $$(date +%s))) \
+			$(ON_DEVICE) -m bench.gpu --part rest $(SMALLER) $(GPU_BENCH) || status=1; \
 		exit $$status
 
 # Builds the sdist and wheel from HEAD, and tries each way to install, on each of PYTHONS.
@@ -83,6 +121,18 @@ build/timm: | $(VENV)/bin/python
 
 build/gymnasium-1.1: | $(VENV)/bin/python
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ gymnasium==1.1.0
+
+build/numpy-%: | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet --no-deps --only-binary :all: --target $@ numpy==$*
+
+build/runsc:
+	.ci/get-runsc $@
+
+$(ENVS)/newest:
+	$(NEW_ENV) $(abspath $@) python pip
+
+$(TEST_ENV):
+	$(NEW_ENV) $(abspath $@) python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH) pip
 
 $(EXTENSION): $(C_FILES) setup.py
 	$(PYTHON) setup.py -q build_ext --inplace

@@ -29,10 +29,14 @@ def extension(name: str, sources: list[str], depends: list[str]) -> Extension:
     )
 
 
+# An abi3 extension works on the Python whose headers built it and on later ones, but not on earlier
+# ones: the headers of 3.13, for one, call other functions to parse arguments. The tag says so.
+oldest_python = f"cp{sys.version_info.major}{sys.version_info.minor}"
+
 setup(
     ext_modules=[
         extension("shm_ring._core", files("**/*.c"), depends=files("**/*.h")),
         extension("shm_ring.bench._limits", ["bench/limits.c"], depends=[]),
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": oldest_python}},
 )

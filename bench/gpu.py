@@ -146,15 +146,17 @@ def main() -> int:
         table.ours(first, rows=None)
     if options.part != "headline":
         table.ours(first, options.rows)
-        for name in _PEERS:
-            table.peer(first, name)
         for workload in others:
             table.ours(workload, rows=None)
             table.ours(workload, options.rows)
-            for name in _PEERS:
+        for name in _PEERS:
+            for workload in options.models:
                 table.peer(workload, name)
     return 1 if table.failures else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("stopped before the last figure")

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -22,6 +23,9 @@ BLOCKS = [
 
 @pytest.mark.parametrize("code", BLOCKS)
 def test_code_block_runs_cleanly(code, tmp_path):
+    for package in "torch", "gymnasium":
+        if f"import {package}" in code and not find_spec(package):
+            pytest.skip(f"it needs {package}")
     script = tmp_path / "block.py"
     script.write_text(code)
     assert run([sys.executable, script], cwd=tmp_path).stderr == ""

@@ -4,8 +4,9 @@
 #
 #     tests/packaging/check.sh [--demo] [PYTHON ...]
 #
-# The first interpreter builds, and installs from the wheel, the sdist and a git URL. Every one runs
-# the transport tests from the one wheel, with no torch. --demo also installs the demo extra, and
+# The first interpreter, which should be the oldest, builds what is left in dist/. It installs from
+# the wheel, the sdist and a git URL. Each of the others builds a wheel too, and each wheel is tested,
+# with no torch, on each interpreter that its tag admits. --demo also installs the demo extra, and
 # runs the demo and the quick benchmarks from each of the three installs.
 set -euo pipefail
 
@@ -77,7 +78,7 @@ new_env "${pythons[0]}" build auditwheel patchelf
 env/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
 PATH=$work/env/bin:$PATH auditwheel repair --wheel-dir repaired dist/*.whl 2>repair.log ||
     { cat repair.log; exit 1; }
-wheel=$(ls "$work"/repaired/*-cp311-abi3-*manylinux*.whl)
+wheel=$(ls "$work"/repaired/*-abi3-*manylinux*.whl)
 sdist=$(ls "$work"/dist/*.tar.gz)
 mkdir -p "$root/dist"
 cp "$wheel" "$sdist" "$root/dist"
@@ -99,18 +100,35 @@ for url in "file://$wheel" "file://$sdist" "git+file://localhost$work/clone"; do
     check_install
 done
 
+wheels=("$wheel")
+for python in "${pythons[@]:1}"; do
+    step "build a wheel on $("$python" --version)"
+    new_env "$python" pip
+    folder=$(mktemp -d -p "$work")
+    env/bin/pip wheel --quiet --no-deps --no-cache-dir --wheel-dir "$folder" "$sdist"
+    wheels+=("$folder"/*.whl)
+done
+
 # Only the tests are copied, so that the checkout's unbuilt package cannot shadow the wheel's.
 mkdir suite
 cp -r clone/tests clone/pyproject.toml suite
 failed=()
 for python in "${pythons[@]}"; do
-    step "test the wheel on $("$python" --version), with no torch"
     new_env "$python" "$wheel" hypothesis psutil pytest pytest-timeout
     env/bin/python -c 'import importlib.util as u; assert not u.find_spec("torch")'
-    (cd suite && ../env/bin/python -m pytest -q tests/ring tests/channel) || failed+=("$python")
+    for each in "${wheels[@]}"; do
+        trial="$(basename "$each") on $("$python" --version)"
+        if ! env/bin/pip install --quiet --no-deps --force-reinstall "$each" 2>install.log; then
+            grep -q "not a supported wheel" install.log || { cat install.log; exit 1; }
+            step "pip refuses $trial"
+            continue
+        fi
+        step "test $trial"
+        (cd suite && ../env/bin/python -m pytest -q tests/ring tests/channel) || failed+=("$trial;")
+    done
 done
 if ((${#failed[@]})); then
-    step "the tests failed on ${failed[*]}"
+    step "the tests failed for ${failed[*]}"
     exit 1
 fi
 step "all passed"
