@@ -8,6 +8,7 @@ import faulthandler
 import functools
 import gc
 import importlib
+import mmap
 import multiprocessing
 import os
 import re
@@ -49,6 +50,7 @@ def pytest_xdist_auto_num_workers():
 def pytest_configure(config):
     # A shell starts a background job with SIGINT ignored, and children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    config.addinivalue_line("markers", "frees_memory: skipped where the kernel cannot free a part")
     if not config.pluginmanager.hasplugin("timeout"):
         config.addinivalue_line("markers", "timeout: a longer limit than the default")
     if isolation.is_allowed():
@@ -103,7 +105,19 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+@functools.cache
+def _can_free_shared_pages():
+    with mmap.mmap(-1, mmap.PAGESIZE) as page:
+        try:
+            page.madvise(mmap.MADV_REMOVE)
+        except OSError:
+            return False
+    return True
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("frees_memory") and not _can_free_shared_pages():
+        pytest.skip("this kernel cannot free a part of shared memory, as gVisor cannot")
     if item.get_closest_marker("driver") and not _has_gpu():
         pytest.skip("it needs CUDA's driver, which is not simulated")
     if _is_simulated(item):

@@ -134,6 +134,7 @@ def test_an_unknown_layout_is_refused():
     pickle.loads(sent)
 
 
+@pytest.mark.frees_memory
 def test_the_last_close_frees_what_was_never_read():
     queue = Queue()
     watch = os.open(f"/proc/self/fd/{queue._attachment().identify()[1]}", os.O_RDONLY)
@@ -144,6 +145,7 @@ def test_the_last_close_frees_what_was_never_read():
 
 
 @pytest.mark.parametrize(("size", "count"), [(10, 300_000), (MB, 50), (40 * MB, 1)])
+@pytest.mark.frees_memory
 def test_a_backlog_gives_its_memory_back_as_it_drains(size, count):
     queue, item = Queue(), bytes(size)
     for _ in range(2):
@@ -157,6 +159,7 @@ def test_a_backlog_gives_its_memory_back_as_it_drains(size, count):
 
 
 @pytest.mark.parametrize("end", ["getter waits", "putter exits", "small items follow"])
+@pytest.mark.frees_memory
 def test_a_stream_keeps_its_pages_until_it_ends(end):
     queue, go = Queue(2), FORK.Semaphore(0)
 
@@ -185,6 +188,7 @@ def test_a_stream_keeps_its_pages_until_it_ends(end):
 
 
 @pytest.mark.parametrize("grown", [2, 30])
+@pytest.mark.frees_memory
 def test_an_idle_getter_frees_what_a_killed_putter_left(grown):
     queue = Queue()
     for _ in range(3):

@@ -44,6 +44,7 @@ def test_any_capacity_takes_any_object(capacity):
             assert inp.get(timeout=0) == "x" * size
 
 
+@pytest.mark.frees_memory
 def test_they_keep_their_turn_outlive_their_sender_and_give_their_memory_back():
     def send(out, number):
         out.put_many([number, frame(number), -number])
@@ -61,6 +62,7 @@ def test_they_keep_their_turn_outlive_their_sender_and_give_their_memory_back():
         assert memory(ring) <= full - 6 * MB
 
 
+@pytest.mark.frees_memory
 def test_one_that_is_skipped_or_cannot_be_unpickled_is_freed_too():
     with Ring(object) as ring, ring.producer() as out, ring.consumer() as inp:
         empty = memory(ring)
@@ -72,6 +74,7 @@ def test_one_that_is_skipped_or_cannot_be_unpickled_is_freed_too():
         assert inp.get() == "next" and memory(ring) == empty
 
 
+@pytest.mark.frees_memory
 def test_a_killed_producer_leaves_whole_objects_and_no_memory():
     rng = random.Random(0)
     with Ring(object) as ring, ring.consumer() as inp:
@@ -86,6 +89,7 @@ def test_a_killed_producer_leaves_whole_objects_and_no_memory():
             assert got == list(range(len(got))) and memory(ring) == empty
 
 
+@pytest.mark.frees_memory
 def test_a_killed_consumers_successor_gets_whole_objects():
     def read(inp):
         inp.get()
@@ -111,6 +115,7 @@ def test_a_killed_consumers_successor_gets_whole_objects():
         assert memory(ring) < 5 * MB
 
 
+@pytest.mark.frees_memory
 def test_a_signal_while_its_memory_is_freed_puts_it_back():
     def raise_once_it_is_freed(number, frame):
         if memory(ring) < full - 20 * MB and not raised:
