@@ -132,7 +132,7 @@ def attach(name: str, /) -> Segment: ...
 def sweep(name: str, remove: bool, /) -> bool:
     """Say whether the segment is abandoned. If so, and `remove`, it is gone."""
 
-def stream(destination: _Array, source: _Array, /) -> None:
+def copy_uncached(destination: _Array, source: _Array, /) -> None:
     """Copy between contiguous arrays that do not overlap, past the cache."""
 
 def tie_to_owner(pid: int, signals: bytes, /) -> None:

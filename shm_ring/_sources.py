@@ -16,9 +16,10 @@ def get_include() -> str:
 
 def get_sources() -> list[str]:
     """Return the C files to compile into a program that includes `shm_ring.h`."""
+    binding = os.path.join(_root(), "python")
     return sorted(
         os.path.join(folder, name)
         for folder, _, names in os.walk(_root())
         for name in names
-        if name.endswith(".c") and os.path.basename(folder) != "python"
+        if name.endswith(".c") and os.path.commonpath([folder, binding]) != binding
     )

@@ -47,8 +47,8 @@ PyObject *raise_status(int status, enum error late);
 extern PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
 extern PyType_Spec segment_spec, codec_spec, endpoint_spec, loan_spec, producer_spec, consumer_spec;
 extern PyMethodDef segment_functions[];
-PyObject *stream(PyObject *module, PyObject *args);
-void stream_bytes(char *to, const char *from, size_t size); /* a copy past the cache */
+PyObject *copy_uncached(PyObject *module, PyObject *args);
+void copy_bytes_uncached(char *to, const char *from, size_t size); /* a copy past the cache */
 
 /* How a process gives its clients to a channel's batchers; see client_seat.h. */
 struct turns {

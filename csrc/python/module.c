@@ -1,6 +1,6 @@
 /* The module shm_ring._core: its types, constants and errors. */
 #define SR_IMPORTS_NUMPY
-#include "queue.h"
+#include "queue/queue.h"
 
 PyObject *errors[ERRORS];
 PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
@@ -100,7 +100,7 @@ static PyObject *set_sleep_bound(PyObject *Py_UNUSED(module), PyObject *seconds)
 PyMODINIT_FUNC PyInit__core(void)
 {
     static PyMethodDef functions[] = {{"set_sleep_bound", set_sleep_bound, METH_O, NULL},
-                                      {"stream", stream, METH_VARARGS, NULL},
+                                      {"copy_uncached", copy_uncached, METH_VARARGS, NULL},
                                       {0}};
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shm_ring._core",
                                             .m_size = -1, .m_methods = functions};

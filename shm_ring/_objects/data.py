@@ -1,4 +1,4 @@
-"""The codec for data. csrc/python/parcel.h is its other half, and calls these names.
+"""The codec for data. csrc/python/objects/parcel.h is its other half, and calls these names.
 
 Objects are pickled with multiprocessing's reducers, but arrays and unshared tensors go by value.
 """

@@ -16,7 +16,7 @@ Token = resource_sharer.DupFd  # multiprocessing's, for a descriptor that waits 
 
 _sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
 
-# What has been claimed, by its key. csrc/python/parcel.c empties a thread's part of `received` as
+# What has been claimed, by its key. The C side empties a thread's part of `received` as
 # its call ends, and moves it to `kept` if the call was interrupted.
 received: dict[int, dict[Any, Any]] = {}
 kept: dict[Any, Any] = {}

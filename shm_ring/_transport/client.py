@@ -95,7 +95,7 @@ class Client(AsyncCaller, Handle, _core.Client):
 
 
 class ClientSeat(Endpoint, _core.ClientSeat):
-    """The seat on which one or more clients make their calls; see csrc/python/client_seat.h."""
+    """The seat on which one or more clients make their calls; see client_seat.h in csrc."""
 
     _last_calls: Callable[[], Any] = staticmethod(lambda: None)  # see watcher.calls_of
 

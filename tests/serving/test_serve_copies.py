@@ -13,7 +13,7 @@ def test_it_copies_every_byte_and_no_other(size):
     source = np.random.default_rng(0).integers(1, 256, size + 3, np.uint8)[3:]
     for offset in range(0, 65, 7):
         memory = np.zeros(size + 128, np.uint8)
-        _core.stream(memory[offset : offset + size], source)
+        _core.copy_uncached(memory[offset : offset + size], source)
         assert np.array_equal(memory[offset : offset + size], source)
         assert np.count_nonzero(memory) == size
 

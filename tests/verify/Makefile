@@ -10,7 +10,7 @@ CASES ?= 20000
 SPEC_CASES ?= 3000
 
 CORE := $(filter-out python/%,$(patsubst $(CSRC)/%.c,%,$(wildcard $(CSRC)/*/*.c)))
-HEADERS := $(wildcard $(CSRC)/*.h $(CSRC)/*/*.h *.h) Makefile
+HEADERS := $(shell find $(CSRC) -name '*.h') $(wildcard *.h) Makefile
 COMMON := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror -pthread -I$(CSRC)
 
 # With the usual time, a stress test would seldom sleep.
@@ -81,7 +81,7 @@ endef
 $(foreach name,plain tsan asan aarch64,$(eval $(call flavour,$(name))))
 
 # The binding under ASan and UBSan, in a copy of the package.
-BINDING := $(patsubst $(CSRC)/%.c,$(BUILD)/asan/core/%.o,$(wildcard $(CSRC)/*.c $(CSRC)/*/*.c))
+BINDING := $(patsubst $(CSRC)/%.c,$(BUILD)/asan/core/%.o,$(shell find $(CSRC) -name '*.c'))
 
 $(BUILD)/asan/core/python/%.o: EXTRA = -U_GNU_SOURCE -DPy_LIMITED_API=0x030B0000 \
 	$(shell $(PYTHON) -c "import numpy, sysconfig; \

@@ -54,7 +54,7 @@ def _stream(destination: torch.Tensor, source: Any) -> bool:
         and abs(destination.data_ptr() - source.data_ptr()) >= source.nbytes
     )
     if alike:
-        _core.stream(_bits(destination), _bits(source))
+        _core.copy_uncached(_bits(destination), _bits(source))
     return bool(alike)
 
 

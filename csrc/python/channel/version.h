@@ -2,7 +2,7 @@
 #ifndef SR_PYTHON_VERSION_H
 #define SR_PYTHON_VERSION_H
 
-#include "binding.h"
+#include "../binding.h"
 
 bool versions_init(void);
 struct versions *versions_new(void);

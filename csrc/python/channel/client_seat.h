@@ -6,9 +6,9 @@
 #ifndef SR_PYTHON_CLIENT_SEAT_H
 #define SR_PYTHON_CLIENT_SEAT_H
 
-#include "endpoint.h"
+#include "../endpoint/endpoint.h"
 
-#include "../channel/waiter.h"
+#include "../../channel/waiter.h"
 
 typedef struct ClientSeat ClientSeat;
 

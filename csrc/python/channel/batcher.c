@@ -1,7 +1,7 @@
 /* _core.Batcher: gather and scatter, one call each per batch. Two stages let a batch be gathered
  * while another runs. */
+#include "../endpoint/endpoint.h"
 #include "batch.h"
-#include "endpoint.h"
 #include "stage.h"
 
 enum { STAGES = 2 };

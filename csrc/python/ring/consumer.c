@@ -2,9 +2,9 @@
  *
  * Python runs a signal handler that is due as soon as a call returns, and drops the result if it
  * raises. So each call runs the handlers itself, after its work and before it consumes anything. */
-#include "../ring/consumer.h"
-#include "endpoint.h"
-#include "parcel.h"
+#include "../../ring/consumer.h"
+#include "../endpoint/endpoint.h"
+#include "../objects/parcel.h"
 
 static int take_seat(const struct sr_segment *segment, const long long *settings,
                      struct sr_endpoint **core)

@@ -1,5 +1,5 @@
 /* _core.Loan: the context manager of reserve() and borrow(). */
-#include "endpoint.h"
+#include "../endpoint/endpoint.h"
 
 typedef struct {
     Loan loan;

@@ -2,9 +2,9 @@
 #ifndef SR_PYTHON_BATCH_H
 #define SR_PYTHON_BATCH_H
 
-#include "codec.h"
+#include "../records/codec.h"
 
-#include "../channel/batcher.h"
+#include "../../channel/batcher.h"
 
 /* (method, padded length, a list for each text field) */
 PyObject *batch_form(const struct sr_batcher *b, const struct sr_batch *batch);

@@ -2,7 +2,7 @@
 #include "call.h"
 #include "pending.h"
 
-#include "../channel/closing.h"
+#include "../../channel/closing.h"
 
 static PyObject *leave(struct visit *visit, PyObject *result)
 {

@@ -16,9 +16,9 @@
 #ifndef SR_PARCEL_H
 #define SR_PARCEL_H
 
-#include "binding.h" /* first, as Python.h must be */
+#include "../binding.h" /* first, as Python.h must be */
 
-#include "../system/region.h"
+#include "../../system/region.h"
 
 enum { PARCEL_TABLE = 0xff }; /* no pickle begins with it */
 

@@ -1,7 +1,7 @@
 /* _core.Producer: put, put_many and reserve. */
-#include "../ring/producer.h"
-#include "endpoint.h"
-#include "parcel.h"
+#include "../../ring/producer.h"
+#include "../endpoint/endpoint.h"
+#include "../objects/parcel.h"
 
 static int take_seat(const struct sr_segment *segment, const long long *Py_UNUSED(settings),
                      struct sr_endpoint **core)

@@ -9,7 +9,7 @@
 #ifndef SR_PYTHON_ENDPOINT_H
 #define SR_PYTHON_ENDPOINT_H
 
-#include "codec.h"
+#include "../records/codec.h"
 
 typedef struct Endpoint Endpoint;
 

@@ -5,9 +5,9 @@
 #ifndef SR_CODEC_H
 #define SR_CODEC_H
 
-#include "binding.h" /* first, as Python.h must be */
+#include "../binding.h" /* first, as Python.h must be */
 
-#include "../channel/payload.h"
+#include "../../channel/payload.h"
 
 /* As a count of rows: one record, with no leading axis. */
 enum { NO_ROWS = -1 };

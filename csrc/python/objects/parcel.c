@@ -2,7 +2,7 @@
 
 #include <signal.h>
 
-#include "../ring/spill.h"
+#include "../../ring/spill.h"
 
 PyObject *members[MEMBERS];
 
@@ -101,7 +101,7 @@ static void copy_piece(struct sr_region *region, char *piece, uint64_t size, boo
         if (size < 4 << 20)
             memcpy(to, from, step);
         else
-            stream_bytes(to, from, step);
+            copy_bytes_uncached(to, from, step);
     }
 }
 

@@ -7,9 +7,9 @@
 #ifndef SR_PYTHON_QUEUE_H
 #define SR_PYTHON_QUEUE_H
 
-#include "parcel.h" /* first, as Python.h must be */
+#include "../objects/parcel.h" /* first, as Python.h must be */
 
-#include "../queue/queue.h"
+#include "../../queue/queue.h"
 
 typedef struct {
     PyObject_HEAD

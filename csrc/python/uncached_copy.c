@@ -1,4 +1,4 @@
-/* _core.stream: a copy that goes past the cache.
+/* _core.copy_uncached: a copy that goes past the cache.
  *
  * A model's weights are many tensors, each too small for memcpy to do this by itself and together
  * far larger than the cache. Ordinary stores would first read every line that they overwrite. */
@@ -7,7 +7,7 @@
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-void stream_bytes(char *to, const char *from, size_t size)
+void copy_bytes_uncached(char *to, const char *from, size_t size)
 {
     enum { LINE = 64, PARTS = LINE / sizeof(__m128i), AHEAD = 2048 };
     size_t done = sr_min(-(uintptr_t)to % LINE, size);
@@ -28,17 +28,17 @@ void stream_bytes(char *to, const char *from, size_t size)
     memcpy(to + done, from + done, size - done);
 }
 #else
-void stream_bytes(char *to, const char *from, size_t size) { memcpy(to, from, size); }
+void copy_bytes_uncached(char *to, const char *from, size_t size) { memcpy(to, from, size); }
 #endif
 
-PyObject *stream(PyObject *Py_UNUSED(module), PyObject *args)
+PyObject *copy_uncached(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer to, from;
     if (!PyArg_ParseTuple(args, "w*y*", &to, &from))
         return NULL;
     bool alike = to.len == from.len;
     if (alike)
-        COPYING(to.len, stream_bytes(to.buf, from.buf, (size_t)to.len));
+        COPYING(to.len, copy_bytes_uncached(to.buf, from.buf, (size_t)to.len));
     PyBuffer_Release(&to);
     PyBuffer_Release(&from);
     return alike ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the sizes differ");

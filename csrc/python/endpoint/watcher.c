@@ -3,7 +3,7 @@
  *
  * A word that has fired stays in the thread's sleep, since nobody rings it until the next
  * announcement. So arming it again takes no system call. */
-#include "binding.h"
+#include "../binding.h"
 
 #include <pthread.h>
 #include <signal.h>

@@ -2,7 +2,7 @@
 #ifndef SR_PYTHON_SEGMENT_H
 #define SR_PYTHON_SEGMENT_H
 
-#include "binding.h"
+#include "../binding.h"
 
 typedef unsigned long long ull;
 
