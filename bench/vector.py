@@ -26,12 +26,13 @@ class Case(NamedTuple):
 
 CASES = {
     "vector-cartpole": Case("16 CartPole, random actions", "cartpole"),
+    "vector-own": Case("16 of a user's own cheap class, a process each", "own"),
     "vector-sb3": Case("16 CartPole, beside Stable-Baselines3's", "cartpole"),
     "vector-pong": Case("16 Pong, random actions", "atari"),
     "vector-overlap": Case("16 Pong with the Nature CNN", "atari"),
     "vector-memory": Case("16 CartPole, spawned", "cartpole", "MB"),
 }
-EXTRA = ("vector-sb3", "vector-pong", "vector-overlap", "vector-memory")
+EXTRA = ("vector-own", "vector-sb3", "vector-pong", "vector-overlap", "vector-memory")
 
 
 class Contender(NamedTuple):
@@ -48,6 +49,8 @@ def _contenders(name: str, settings: Settings) -> list[Contender]:
             Contender("shm_ring", "ours", {"context": "spawn"}),
             Contender("AsyncVectorEnv", "gymnasium_async", {"context": "spawn"}),
         ]
+    if name == "vector-own":
+        return [Contender("shm_ring", "ours"), Contender("AsyncVectorEnv", "gymnasium_async")]
     if name == "vector-sb3":
         kinds = {"shm_ring.sb3": "ours", "DummyVecEnv": "dummy", "SubprocVecEnv": "subproc"}
         needs = ("stable_baselines3",)

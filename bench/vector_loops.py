@@ -104,7 +104,29 @@ def puffer(make: Make, **options: int) -> Iterator[int]:
     return _blind(envs, envs.single_action_space, options["batch_size"])
 
 
+class Corridor(gym.Env[Any, Any]):
+    """A user's own environment, whose step costs next to nothing."""
+
+    observation_space = gym.spaces.Box(-100, 100, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._place, self._steps = int(self.np_random.integers(-3, 4)), 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._place += 1 if action else -1
+        self._steps += 1
+        return self._observe(), -1.0, abs(self._place) == 10, self._steps == 100, {}
+
+    def _observe(self) -> Any:
+        return np.array([self._place, self._steps], np.float32)
+
+
 def _make(workload: str) -> gym.Env[Any, Any]:
+    if workload == "own":
+        return Corridor()
     return workloads.make_env(workload) if workload == "atari" else gym.make("CartPole-v1")
 
 

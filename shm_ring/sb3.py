@@ -1,4 +1,4 @@
-"""The Stable-Baselines3 face of `shm_ring.vector`: a replacement for `SubprocVecEnv`."""
+"""`shm_ring.vector` for Stable-Baselines3: a replacement for `SubprocVecEnv`."""
 
 import multiprocessing
 import operator
@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from stable_baselines3.common.vec_env.util import obs_space_info
 
 from .vector import _calls, _worker
+from .vector._batch import EnvBatch
 from .vector._engine import Engine
-from .vector._pool import Pool
 from .vector._rules import BaselinesRules
 from .vector._spaces import read_space
 from .vector._task import Command, Task
@@ -36,7 +36,8 @@ class VecEnv(vec_env.VecEnv):
     Args:
         env_fns: A function for each environment, which makes it.
         start_method: Of the workers. The default is "forkserver", as for `SubprocVecEnv`.
-        workers: How many processes share the environments. The default is the usable cores.
+        workers: How many processes share the environments. By default each has its own, but
+            Gymnasium's and ALE's share one for each usable core.
         restart: Replace a worker that dies, rather than raise `PeerDied`.
     """
 
@@ -55,14 +56,14 @@ class VecEnv(vec_env.VecEnv):
             list(env_fns), BaselinesRules(), context, workers=workers, restart=restart
         )
         with self._engine.closing_on_error():
-            self._pool = pool = Pool(self._engine)
-            space = pool.observation_spaces[0]
-            _require_alike("observation", pool.observation_spaces)
-            _require_alike("action", pool.action_spaces)
+            self._batch = batch = EnvBatch(self._engine)
+            space = batch.observation_spaces[0]
+            _require_alike("observation", batch.observation_spaces)
+            _require_alike("action", batch.action_spaces)
             obs_space_info(space)  # refuses the spaces that DummyVecEnv does
-            pool.bind(space, np.float32, lambda leaf: leaf.shape is not None)
-            super().__init__(pool.count, space, pool.action_spaces[0])
-            self.metadata = pool.metadata
+            batch.bind(space, np.float32, lambda leaf: leaf.shape is not None)
+            super().__init__(batch.count, space, batch.action_spaces[0])
+            self.metadata = batch.metadata
 
     @property
     def pids(self) -> list[int]:
@@ -86,14 +87,14 @@ class VecEnv(vec_env.VecEnv):
             for seed, options in zip(self._seeds, self._options, strict=True)
         ]
         self._step = None
-        observations = self._collect(self._begin(self._pool.command(_worker.RESET, resets)))[0]
+        observations = self._collect(self._begin(self._batch.command(_worker.RESET, resets)))[0]
         self._reset_seeds()
         self._reset_options()
         return observations
 
     def step_async(self, actions: Any) -> None:
         """Begin a step."""
-        self._step = self._begin(self._pool.step_command(actions, iter))
+        self._step = self._begin(self._batch.step_command(actions, iter))
         self._engine.flush()
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -102,8 +103,9 @@ class VecEnv(vec_env.VecEnv):
         if self._step is None:
             raise NoAsyncCallError("step_wait: no step_async() is pending", "step")
         observations, infos = self._collect(self._step)
-        rows = self._pool.rows
-        result = observations, rows.rewards.copy(), rows.terminated | rows.truncated, infos
+        rows = self._batch.rows
+        rewards = self._batch.rewards(self._step.rewards, range(self.num_envs))
+        result = observations, rewards.copy(), rows.terminated | rows.truncated, infos
         self._step = None
         return result
 
@@ -172,7 +174,7 @@ class VecEnv(vec_env.VecEnv):
             infos.append(info)
             if first is not None:
                 self.reset_infos[index] = first
-        batch = self._pool.observations(task.pickled, ids, np.ndarray.copy)
+        batch = self._batch.observations(task.pickled, ids, np.ndarray.copy)
         return OrderedDict(batch) if isinstance(batch, dict) else batch, infos
 
     def _apply(self, indices: VecEnvIndices, *call: Any) -> list[Any]:
@@ -186,7 +188,7 @@ class VecEnv(vec_env.VecEnv):
             ids.append(index % self.num_envs)
         times = Counter(ids)
         calls = [[call] * count for count in times.values()]
-        values = self._pool.run(self._pool.command(_worker.APPLY, calls, list(times)))
+        values = self._engine.run(self._batch.command(_worker.APPLY, calls, list(times)))
         return [values[index].pop(0) for index in ids]
 
 

@@ -4,12 +4,13 @@ The modules, each of which uses only those before it:
 
     _pickling, _failures        what crosses between processes: objects, and exceptions
     _memory, _spaces            the shared file, and how spaces map to arrays in it
-    _signals                    what ends a worker
-    _calls, _rules, _worker     a worker: what it does to an environment, and its command loop
-    _process, _task             the owner's hold on one worker, and on one command
-    _checkpoint, _engine        restarts; and waiting, deaths and closing, for all workers
-    _pool                       batches of arguments as commands, and rows as batches
-    _arguments, _infos, _sent, _device, _env    the Gymnasium face; `shm_ring.sb3` is the other
+    _makers, _known             keeping environments apart: copied functions, and who may share
+    _calls, _rules, _closing    what a worker does to an environment
+    _worker                     a worker's command loop
+    _task, _handle              the owner's hold on one command, and on one worker
+    _checkpoint, _engine        restarts; and starting, waiting and deaths, for all workers
+    _batch                      batches of arguments as commands, and rows as batches
+    _arguments, _infos, _sent, _device, _env    `VectorEnv`; `shm_ring.sb3` is on the same engine
 """
 
 from ._env import VectorEnv

@@ -1,4 +1,4 @@
-"""What a face asks of an environment. They are here so that a worker need not import the face."""
+"""What is asked of an environment. It is here so that a worker need not import SB3 and torch."""
 
 from typing import Any
 

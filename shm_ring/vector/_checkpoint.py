@@ -7,7 +7,7 @@ import numpy as np
 
 from ._spaces import Layout, Rows
 from ._task import Task
-from ._worker import RESET, Inheritance
+from ._worker import RESET, Handover
 
 
 class Checkpoint:
@@ -30,7 +30,7 @@ class Checkpoint:
                 kept[ids] = array[ids]
         self._ended[ids] = rows.terminated[ids] | rows.truncated[ids]
 
-    def bequeath(self, ids: Iterable[int]) -> Inheritance:
+    def hand_over(self, ids: Iterable[int]) -> Handover:
         observations = {}
         for index in ids:
             pickled = iter(self._pickled.get(index, ()))
@@ -38,4 +38,4 @@ class Checkpoint:
                 next(pickled, None) if kept is None else kept[index].copy() for kept in self._leaves
             ]
             observations[index] = self._layout.observation.join(leaves)
-        return Inheritance(self._layout, observations, {i for i in observations if self._ended[i]})
+        return Handover(self._layout, observations, {i for i in observations if self._ended[i]})

@@ -1,8 +1,9 @@
-"""The Gymnasium face.
+"""`VectorEnv`, Gymnasium's interface to the engine.
 
 Each call changes its state in its last statement, so Ctrl-C leaves a result still to be collected.
 """
 
+import bisect
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -17,14 +18,14 @@ from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
 from .. import _checks
 from . import _arguments, _calls, _worker
+from ._batch import EnvBatch
 from ._engine import Engine
 from ._failures import name_envs
 from ._infos import REFUSALS, batch_infos
 from ._memory import Array
-from ._pool import Pool
 from ._rules import GymnasiumRules
-from ._sent import Sent, choose, how_many
-from ._task import Command, Task
+from ._sent import Sent
+from ._task import Command, Results, Task
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -42,7 +43,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     It takes `AsyncVectorEnv`'s arguments, apart from `worker`, and these:
 
     Args:
-        workers: How many processes share the environments. The default is the usable cores.
+        workers: How many processes share the environments. By default each has its own, but
+            Gymnasium's and ALE's share one for each usable core.
         restart: Replace a worker that dies, rather than raise `PeerDied`.
         device: Return observations, rewards and flags as torch tensors there.
     """
@@ -76,7 +78,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
             self._device = Device(device)
         self._pending: tuple[str, Task] | None = None  # begun by `*_async`
-        self._sent: Sent = {}
+        self._sent = Sent()
         self._may_drop = False  # those calls timed out or were interrupted, so another may begin
         self._engine = Engine(
             self.env_fns,
@@ -88,17 +90,17 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             permits=max_concurrency,
         )
         with self._engine.closing_on_error():
-            self._pool = pool = Pool(self._engine)
-            self.metadata = {**pool.metadata, "autoreset_mode": self.autoreset_mode}
-            self.render_mode = pool.render_mode
+            self._batch = batch = EnvBatch(self._engine)
+            self.metadata = {**batch.metadata, "autoreset_mode": self.autoreset_mode}
+            self.render_mode = batch.render_mode
             self.observation_space, self.single_observation_space = _arguments.observation_spaces(
-                observation_mode, pool.observation_spaces
+                observation_mode, batch.observation_spaces
             )
-            _arguments.require_equal("action", pool.action_spaces)
-            self.single_action_space = pool.action_spaces[0]
+            _arguments.require_equal("action", batch.action_spaces)
+            self.single_action_space = batch.action_spaces[0]
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             self._iterate = partial(iterate, self.action_space)
-            pool.bind(self.single_observation_space, np.float64, action_batch=self.action_space)
+            batch.bind(self.single_observation_space, np.float64, action_batch=self.action_space)
             self.observations: Any = create_empty_array(
                 self.single_observation_space, self.num_envs
             )
@@ -138,7 +140,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if self._device and options is not None and "reset_mask" in options:
             options["reset_mask"] = self._device.download(options["reset_mask"])
         resets = _arguments.resets(self.num_envs, seed, options)
-        self._begin("reset", self._pool.command(_worker.RESET, resets))
+        self._begin("reset", self._batch.command(_worker.RESET, resets))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Return the result of `reset_async`."""
@@ -158,18 +160,19 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self._require_idle("step_async")
         if self._device:
             actions = self._device.download(actions)
-        self._begin("step", self._pool.step_command(actions, self._iterate))
+        self._begin("step", self._batch.step_command(actions, self._iterate))
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Return the result of `step_async`."""
-        task, pool = self._await("step", timeout), self._pool
+        task, batch = self._await("step", timeout), self._batch
         result: Step
-        if pool.only_leaf is None or self._device:
-            result = self._results(task.pickled, task.values, None)
+        has_array_rewards = task.rewards or batch.reward_rows is not None
+        if batch.only_leaf is None or self._device or has_array_rewards:
+            result = self._results(task, None)
         else:  # the same, in the few microseconds that a cheap environment allows
-            rows = pool.rows
+            rows = batch.rows
             infos = batch_infos(task.values, range(self.num_envs)) if task.values else {}
-            self.observations = obs = pool.only_leaf.copy() if self.copy else pool.only_leaf[...]
+            self.observations = obs = batch.only_leaf.copy() if self.copy else batch.only_leaf[...]
             result = obs, rows.rewards.copy(), rows.terminated.copy(), rows.truncated.copy(), infos
         self._pending = None
         return result
@@ -180,15 +183,17 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if self._device:
             actions, env_ids = self._device.download((actions, env_ids))
         ids = None if env_ids is None else _arguments.env_ids(self.num_envs, env_ids)
-        if busy := self._sent.keys() if ids is None else self._sent.keys() & ids:
+        sent = self._sent.tasks
+        if busy := sent.keys() if ids is None else sent.keys() & ids:
             raise AlreadyPendingCallError(f"send: first recv() from {name_envs(busy)}", "send")
-        command = self._pool.step_command(actions, self._iterate, ids)
+        command = self._batch.step_command(actions, self._iterate, ids)
         if ids == []:
             return
         task = Task(command)
         entries = dict.fromkeys(range(self.num_envs) if ids is None else ids, task)
-        self._engine.post(task, supersede=not self._sent)
-        self._sent |= entries
+        task.ready = self._sent.ready
+        self._engine.post(task, supersede=not sent)
+        sent |= entries
         self._pending, self._may_drop = None, True
         self._engine.flush()
         self._may_drop = False
@@ -200,17 +205,32 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         """
         if not self._engine.is_running:
             self._refuse()
-        count, timeout = how_many(self._sent, count), _checks.seconds("timeout", timeout)
+        count, timeout = self._sent.how_many(count), _checks.seconds("timeout", timeout)
         self._may_drop = True
-        ids, pickled, reports, remaining = choose(self._pool, self._sent, count, timeout)
+        ids, results = self._sent.first(self._engine, count, timeout)
+        removed: list[object] = []
         try:
-            result = self._results(pickled, reports, ids)
-        except REFUSALS:  # these steps can never be returned
-            self._sent = remaining
+            result = self._results(results, ids)
+        except REFUSALS:
+            removed += self._sent.removal(self._first_refused(results, ids))
             raise
         result[4]["env_id"] = np.array(ids)
-        self._sent, self._may_drop = remaining, False
+        removed += self._sent.removal(ids)
+        self._may_drop = False
         return result
+
+    def _first_refused(self, results: Results, ids: list[int]) -> list[int]:
+        """Return the environment whose step does not batch with those before it, if any."""
+
+        def is_refused(last: int) -> bool:
+            try:
+                self._results(results, ids[: last + 1])
+            except REFUSALS:
+                return True
+            return False
+
+        place = bisect.bisect_left(range(len(ids)), True, key=is_refused)
+        return ids[place : place + 1]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each environment, or read an attribute that is not callable."""
@@ -224,7 +244,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would bypass the vector environment: use {name}()")
         calls = [[(_calls.call, name, args, kwargs)]] * self.num_envs
-        self._begin("call", self._pool.command(_worker.APPLY, calls))
+        self._begin("call", self._batch.command(_worker.APPLY, calls))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Return the result of `call_async`."""
@@ -247,7 +267,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
                 f"expected {self.num_envs} values, one for each environment, got {len(values)}"
             )
         calls = [[(_calls.set_attr, name, value)] for value in values]
-        self._begin("call", self._pool.command(_worker.APPLY, calls))
+        self._begin("call", self._batch.command(_worker.APPLY, calls))
         self._may_drop = True
         self.call_wait()
 
@@ -281,14 +301,16 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise AlreadyPendingCallError(
                 f"{name}: first collect the last with {kind}_wait()", kind
             )
-        if self._sent and not beside_sent:
-            message = f"{name}: first recv() from {name_envs(self._sent)}"
+        if self._sent.tasks and not beside_sent:
+            message = f"{name}: first recv() from {name_envs(self._sent.tasks)}"
             raise AlreadyPendingCallError(message, "send")
 
     def _begin(self, kind: str, command: Command) -> None:
         engine, task = self._engine, Task(command)
-        sent = self._sent if kind == "call" else {}  # a call leaves their rows alone
-        engine.post(task, not sent)
+        sent = self._sent
+        if sent.tasks and kind != "call":  # a call leaves their rows alone
+            sent = Sent()
+        engine.post(task, not sent.tasks)
         self._pending, self._sent, self._may_drop = (kind, task), sent, True
         engine.flush()
         self._may_drop = False
@@ -315,11 +337,12 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _observe(self, pickled: Any, ids: list[int] | None) -> Any:
         read = self._reader(ids) if self.copy or ids or self._device else np.ndarray.view
-        self.observations = self._pool.observations(pickled, ids or range(self.num_envs), read)
+        self.observations = self._batch.observations(pickled, ids or range(self.num_envs), read)
         return self.observations
 
-    def _results(self, pickled: Any, reports: Any, ids: list[int] | None) -> Step:
-        rows, read = self._pool.rows, self._reader(ids)
-        infos = batch_infos(reports, ids or range(self.num_envs))
-        observations = self._observe(pickled, ids)
-        return observations, read(rows.rewards), read(rows.terminated), read(rows.truncated), infos
+    def _results(self, results: Results, ids: list[int] | None) -> Step:
+        rows, read = self._batch.rows, self._reader(ids)
+        infos = batch_infos(results.values, ids or range(self.num_envs))
+        rewards = self._batch.rewards(results.rewards, ids or range(self.num_envs))
+        observations = self._observe(results.pickled, ids)
+        return observations, read(rewards), read(rows.terminated), read(rows.truncated), infos

@@ -22,7 +22,8 @@ class _Batch:
 
 
 def batch_infos(reports: dict[int, Sequence[Any]], ids: Sequence[int]) -> dict[str, Any]:
-    if len(reports) == len(ids) and (infos := _batch_numbers([reports[index] for index in ids])):
+    all_report = len(reports) >= len(ids) and all(map(reports.__contains__, ids))
+    if all_report and (infos := _batch_numbers([reports[index] for index in ids])):
         return infos
     batch, infos = _Batch(len(ids)), {}
     for row, index in enumerate(ids):

@@ -1,19 +1,14 @@
-"""The file that an owner shares with its workers, for all that is too large for their rings.
+"""The file that an owner shares with its workers. The size of /dev/shm does not limit it.
 
-It is a memfd, so the size of /dev/shm does not limit it and it goes with its last holder. It is
-sparse, and holds in this order:
+It holds, in this order:
 
-    a line for each worker     which environment it is running, for error messages
+    a line for each worker     which environment it is running, for error messages and for closing
     the rows                   one array for each field of the results, with a row per environment
-    two regions per worker     large commands and large replies, each freed once it was read
 """
 
 import contextlib
-import fcntl
 import math
 import mmap
-import os
-import struct
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -26,17 +21,8 @@ from .._process import linux
 Array = np.ndarray[Any, np.dtype[Any]]
 Field = tuple[tuple[int, ...], np.dtype[Any]]
 
-RING_BYTES = 64 << 10
-IDLE = -1
-_INLINE_BYTES = RING_BYTES // 4
+IDLE, CLOSING = -1, -2
 _LINE = 128
-_REGION = 1 << 48
-
-# A message is this header, and then its body or the body's offset in the file.
-_HEADER = struct.Struct("qiiq")  # the task's serial, the worker, a code, and the bytes in the file
-_OFFSET = struct.Struct("q")
-HEADER_BYTES = _HEADER.size
-read_header = _HEADER.unpack_from
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -44,11 +30,14 @@ def _round_up(size: int, unit: int) -> int:
 
 
 class SharedFile:
-    def __init__(self, workers: int) -> None:
+    def __init__(self, envs: int) -> None:
         # A Connection is a descriptor that every start method can pass on.
         self._file = Connection(linux.memory_file("vector"))
-        self._rows_at = _round_up(workers * _LINE, mmap.PAGESIZE)
-        self.running(0)
+        self._rows_at = _round_up(envs * _LINE, mmap.PAGESIZE)
+        self._lines: mmap.mmap | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lines": None}
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -56,14 +45,20 @@ class SharedFile:
     def close(self) -> None:
         """Arrays that are mapped stay valid."""
         self._file.close()
+        self._lines = None
 
     def _map(self, offset: int, size: int) -> mmap.mmap:
-        os.posix_fallocate(self.fileno(), offset, size)
+        linux.allocate(self.fileno(), offset, size)
         return mmap.mmap(self.fileno(), size, offset=offset)
 
-    def running(self, worker: int) -> memoryview:
-        """Return one integer: the environment that the worker is in, or IDLE."""
-        return memoryview(self._map(0, self._rows_at))[worker * _LINE :][:8].cast("q")
+    def running(self, first: int) -> memoryview:
+        """Return one integer: IDLE, CLOSING, or the environment that a worker is in.
+
+        A worker is known here by its first environment.
+        """
+        if self._lines is None:  # a mapping holds a descriptor, so all workers' lines share one
+            self._lines = self._map(0, self._rows_at)
+        return memoryview(self._lines)[first * _LINE :][:8].cast("q")
 
     def rows(self, count: int, fields: Sequence[Field]) -> list[Array]:
         offsets = [0]
@@ -80,50 +75,12 @@ class SharedFile:
     @contextlib.contextmanager
     def permit(self, permits: int) -> Iterator[None]:
         """Hold one of so many locks. Unlike a semaphore's, a dead worker's comes back."""
-        fcntl.lockf(self.fileno(), fcntl.LOCK_EX, 1, permits)  # only the first in line polls
-        while not any(map(self._try_lock, range(permits))):
-            time.sleep(1e-4)
-        fcntl.lockf(self.fileno(), fcntl.LOCK_UN, 1, permits)
+        file = self.fileno()
+        linux.lock(file, permits, wait=True)  # only the first in line polls
         try:
+            while not any(linux.lock(file, byte, wait=False) for byte in range(permits)):
+                time.sleep(1e-4)
+            linux.unlock(file, permits)
             yield
         finally:
-            fcntl.lockf(self.fileno(), fcntl.LOCK_UN, permits, 0)
-
-    def _try_lock(self, byte: int) -> bool:
-        try:
-            fcntl.lockf(self.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def read(self, message: bytes, size: int) -> bytes:
-        """Return the body of a message whose header says that it has `size` bytes in the file."""
-        with self._map_body(message, size) as body:
-            return body.read()
-
-    def free(self, message: bytes, size: int) -> None:
-        with self._map_body(message, size) as body, contextlib.suppress(OSError):
-            body.madvise(mmap.MADV_REMOVE)
-
-    def _map_body(self, message: bytes, size: int) -> mmap.mmap:
-        (offset,) = _OFFSET.unpack_from(message, HEADER_BYTES)
-        return mmap.mmap(self.fileno(), size, offset=offset)
-
-
-class Sender:
-    """Makes messages that fit a ring, by leaving a large body in the file."""
-
-    def __init__(self, file: SharedFile, worker: int, replies: bool) -> None:
-        self._file, self._worker = file, worker
-        self._start = (1 + 2 * worker + replies) * _REGION
-        self._used = 0
-
-    def pack(self, serial: int, code: int, body: bytes) -> bytes:
-        if len(body) <= _INLINE_BYTES:
-            return _HEADER.pack(serial, self._worker, code, 0) + body
-        offset = self._start + self._used
-        self._used = (self._used + _round_up(len(body), mmap.PAGESIZE)) % (_REGION // 2)
-        written = 0
-        while written < len(body):
-            written += os.pwrite(self._file.fileno(), memoryview(body)[written:], offset + written)
-        return _HEADER.pack(serial, self._worker, code, len(body)) + _OFFSET.pack(offset)
+            linux.unlock(file, 0, permits + 1)

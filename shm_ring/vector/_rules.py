@@ -23,6 +23,7 @@ class Rules:
         self.ended: set[int] = set()  # those whose episode is over, and which wait for a reset
         self.lost: set[int] = set()  # those that replace a dead worker's, and have not said so
         self.pickled: dict[int, list[Any]] = {}  # for the next reply: leaves with no fixed shape
+        self.rewards: dict[int, Array] = {}  # and rewards that are arrays
         self.has_stepped = False
 
     def build(self, make: Callable[[], Any]) -> Any:
@@ -38,7 +39,7 @@ class Rules:
         self._views = {} if self._array is None else {i: self._array[i, ...] for i in self.envs}
         self._dtype = None if self._array is None else self._array.dtype
 
-    def inherit(self, observations: dict[int, Any], ended: set[int]) -> None:
+    def take_over(self, observations: dict[int, Any], ended: set[int]) -> None:
         self.observations, self.lost = observations, set(observations)
         self.ended = set() if self.same_step else ended
 
@@ -50,6 +51,14 @@ class Rules:
 
     def _write_leaf(self, array: Array, index: int, leaf: Any, path: tuple[Any, ...]) -> None:
         raise NotImplementedError
+
+    def _note_rewards(self, index: int, reward: Any) -> None:
+        """Deal with a reward that did not go into its row, such as one for each objective."""
+        rewards = np.array(reward, self._rewards.dtype)
+        if rewards.size == 1:
+            self._rewards[index] = rewards.item()
+        else:
+            self.rewards[index] = rewards
 
     def _observe(self, index: int, observation: Any) -> None:
         self.observations[index] = observation
@@ -93,15 +102,10 @@ class GymnasiumRules(Rules):
         self._disabled = mode is gymnasium.vector.AutoresetMode.DISABLED
 
     def _write_leaf(self, array: Array, index: int, leaf: Any, path: tuple[Any, ...]) -> None:
-        if type(leaf) is not ndarray:
-            leaf = np.asarray(leaf)
+        leaf = np.asarray(leaf)
         if leaf.shape != array.shape[1:]:
-            name = "observation" + "".join(f"[{key!r}]" for key in path)
-            raise ValueError(f"{name}: expected shape {array.shape[1:]}, got {leaf.shape}")
-        if leaf.dtype == array.dtype:
-            array[index] = leaf
-        else:
-            np.copyto(array[index : index + 1], leaf[None], casting="same_kind")
+            raise ValueError(f"{_name(path)}: expected shape {array.shape[1:]}, got {leaf.shape}")
+        _store(array[index, ...], leaf, "same_kind", path)
 
     def reset(self, index: int, arguments: dict[str, Any] | None) -> Any:
         if arguments is None:  # it is outside the mask, and the caller may have written on its row
@@ -120,7 +124,11 @@ class GymnasiumRules(Rules):
             result = self._cut_short(index)
         else:
             result, self.has_stepped = self.envs[index].step(action), True
-        observation, self._rewards[index], terminated, truncated, info = result
+        observation, reward, terminated, truncated, info = result
+        try:
+            self._rewards[index] = reward
+        except (TypeError, ValueError):
+            self._note_rewards(index, reward)
         self._terminated[index], self._truncated[index] = terminated, truncated
         if terminated or truncated:
             if self.same_step:
@@ -131,6 +139,32 @@ class GymnasiumRules(Rules):
             self.ended.add(index)
         self._observe(index, observation)
         return (info,) if len(info) else None
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def _store(row: Array, leaf: Array, casting: Any, path: tuple[Any, ...]) -> None:
+    """Cast a leaf into its row. A float may be rounded, but nothing may wrap around or overflow."""
+    if leaf.dtype == row.dtype:
+        row[...] = leaf
+        return
+    try:
+        with np.errstate(over="raise", invalid="ignore"):
+            np.copyto(row, leaf, casting)
+        fits = row.dtype.kind not in "iu" or bool((row == leaf).all() or _is_rounded(row, leaf))
+    except FloatingPointError:
+        fits = False
+    if not fits:
+        raise ValueError(
+            f"{_name(path)}: the space's dtype, {row.dtype}, cannot hold these {leaf.dtype} "
+            f"values, from {leaf.min()} to {leaf.max()}"
+        )
+
+
+def _is_rounded(row: Array, leaf: Array) -> bool:
+    return leaf.dtype.kind in "fO" and bool((row == np.trunc(leaf.astype(float))).all())
 
 
 def _frozen(info: Any) -> Any:
@@ -151,7 +185,7 @@ class BaselinesRules(Rules):
         return _patch_env(env)
 
     def _write_leaf(self, array: Array, index: int, leaf: Any, path: tuple[Any, ...]) -> None:
-        array[index] = leaf
+        _store(array[index, ...], np.asarray(leaf), "unsafe", path)
 
     def reset(self, index: int, arguments: dict[str, Any] | None) -> Any:
         return None, self._start(index, arguments or {})
@@ -161,7 +195,11 @@ class BaselinesRules(Rules):
             result = self._cut_short(index)
         else:
             result, self.has_stepped = self.envs[index].step(action), True
-        observation, self._rewards[index], terminated, truncated, info = result
+        observation, reward, terminated, truncated, info = result
+        try:
+            self._rewards[index] = reward
+        except (TypeError, ValueError):
+            self._note_rewards(index, reward)
         self._terminated[index], self._truncated[index] = terminated, truncated
         info["TimeLimit.truncated"] = truncated and not terminated
         first = None

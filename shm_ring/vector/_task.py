@@ -13,31 +13,38 @@ Command = tuple[int, dict[int, list[int]], dict[int, bytes]]
 _serials = itertools.count(1)
 
 
-class Task:
-    # By environment. They are replaced and never changed, so empty ones cost nothing.
-    values: dict[int, Any] = {}  # noqa: RUF012
-    pickled: dict[int, list[Any]] = {}  # noqa: RUF012
-    failures: dict[int, Failure] = {}  # noqa: RUF012
+class Results:
+    """What environments gave beside their rows. Each dict is by environment."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}
+        self.pickled: dict[int, list[Any]] = {}  # the leaves that have no fixed shape
+        self.rewards: dict[int, Any] = {}  # those that are arrays
+
+
+class Task(Results):
+    ready: dict[int, None] | None = None  # if there is one, environments join it as they answer
 
     def __init__(self, command: Command) -> None:
         self.serial = next(_serials)
-        self.code, self.shares, self.unsent = command
-        self.bodies = self.unsent.copy()  # of the workers that have not answered
-        self.arrivals: dict[int, int] = {}  # of the others: each one's place among all replies
+        self.code, self.shares, self.bodies = command  # a worker's body goes when it has answered
+        self.values, self.pickled, self.rewards = {}, {}, {}
+        self.failures: dict[int, Failure] = {}
 
     def read(self, worker: int, reply: bytes) -> None:
         try:
-            values, pickled, failures = pickle.loads(reply)
+            values, pickled, rewards, failures = pickle.loads(reply)
         except Exception as error:
             if not _raises_again(reply):
                 raise  # a signal handler's, which is the caller's to see
             error.add_note("A result from this environment's worker could not be unpickled.")
-            values, pickled, failures = {}, {}, Failure.of(error)
+            values, pickled, rewards, failures = {}, {}, {}, Failure.of(error)
         if type(failures) is Failure:
             failures = dict.fromkeys(self.shares[worker], failures)
-        self.values = self.values | values
-        self.pickled = self.pickled | pickled
-        self.failures = self.failures | failures
+        self.values |= values
+        self.pickled |= pickled
+        self.rewards |= rewards
+        self.failures |= failures
 
     def raise_first(self) -> None:
         if self.failures:

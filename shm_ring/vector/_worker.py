@@ -1,57 +1,50 @@
 """A worker process: it builds a run of environments, and carries out its owner's tasks in order.
 
-A task is a code, some environments and an argument for each. The reply holds three dicts by
-environment: what each returned, its pickled leaves, and its failure. With all empty it has no body.
+A task is a code, some environments and an argument for each. The reply holds four dicts by
+environment: what each returned, its pickled leaves, its reward if that is an array, and its
+failure. With all empty it has no body. The task None ends the worker.
 """
 
 import contextlib
 import os
 import pickle
+import signal
 import sys
-import traceback
 from collections.abc import Callable, Iterable
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 import threadpoolctl  # type: ignore[import-untyped, unused-ignore]
 
-from .._errors import Closed, PeerDied
-from .._transport.ring import Consumer, Producer
-from . import _pickling, _signals
+from .._process.child import Link
+from .._queue.queues import Queue
+from . import _pickling
+from ._closing import close_all
 from ._failures import Failure
-from ._memory import HEADER_BYTES, IDLE, Sender, SharedFile, read_header
+from ._known import keeps_to_itself
+from ._makers import Maker
+from ._memory import CLOSING, IDLE, SharedFile
 from ._rules import Rules
 from ._spaces import Layout, Rows, unpack_actions
 
 # From RESET on, a task writes rows. The usual step has no pickle: its body is an array of actions
 # for the worker's whole run, and its code is STEP_ARRAY plus the number of their dtype.
-DESCRIBE, BIND, APPLY, CLOSE, RESET, STEP, STEP_COLUMNS, STEP_ARRAY = range(8)
+DESCRIBE, BIND, APPLY, RESET, STEP, STEP_COLUMNS, STEP_ARRAY = range(7)
 _DTYPES = {STEP_ARRAY + np.dtype(char).num: np.dtype(char) for char in np.typecodes["All"]}
+
+# The task's serial, the worker's number, the task's code (in a reply: whether it stepped), a body.
+Message = tuple[int, int, int, bytes]
+
+ABANDON_SIGNAL = signal.SIGRTMIN + 7  # leave the task that is running, and close
 
 _THREAD_LIMITS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 _CROWDED = (
     "An earlier environment was built in the same process. If this kind allows only one to a "
-    "process, pass workers=len(env_fns)."
+    "process, leave out workers=, or pass workers=len(env_fns)."
 )
 
 
-class Maker:
-    """An `env_fn`. `fork` hands it over as it is; otherwise it is unpickled when it is called."""
-
-    def __init__(self, source: Callable[[], Any] | bytes) -> None:
-        self._source = source
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        return Maker, (cloudpickle.dumps(self._source),)
-
-    def __call__(self) -> Any:
-        return (pickle.loads(self._source) if isinstance(self._source, bytes) else self._source)()
-
-
-class Inheritance(NamedTuple):
+class Handover(NamedTuple):
     """What a worker takes over from one that died."""
 
     layout: Layout
@@ -60,30 +53,32 @@ class Inheritance(NamedTuple):
 
 
 class Plan(NamedTuple):
-    number: int
     makers: dict[int, Maker]
+    may_share: bool  # if not, it builds no more after one that is not known to keep to itself
     rules: Rules
     permits: int | None
     file: SharedFile
-    replies: Producer
-    inheritance: Inheritance | None = None
+    replies: Queue[Message]
+    handover: Handover | None = None
 
 
-def main(plan: Plan, commands: Consumer, owner: int, lifeline: Connection) -> None:
-    _signals.tie_to_owner(owner, lifeline)
+class _Abandoned(BaseException):
+    """The owner is closing, and has waited long enough for this call."""
+
+
+def main(link: Link, plan: Plan, commands: Queue[Message | None]) -> None:
     os.set_inheritable(plan.file.fileno(), False)
     _limit_threads()
     worker = _Worker(plan)
     try:
-        with commands, plan.replies:
-            worker.build()
-            worker.serve(commands)
-    finally:
-        for index in list(plan.rules.envs):
-            try:
-                worker.close(index, None)
-            except Exception:
-                traceback.print_exc()
+        with contextlib.suppress(_Abandoned):
+            worker.work(commands)
+    except BaseException:
+        for failure in close_all(plan.rules.envs).values():
+            print(failure.trace, file=sys.stderr)
+        raise
+    plan.file.running(min(plan.makers))[0] = CLOSING
+    link.send(close_all(plan.rules.envs))
 
 
 def _limit_threads() -> None:
@@ -98,54 +93,67 @@ def _limit_threads() -> None:
 class _Worker:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._rules = plan, plan.rules
-        self._running = plan.file.running(plan.number)
-        self._run = list(plan.makers)
+        self._running = plan.file.running(min(plan.makers))
+        self._may_abandon = True
         self._unbuilt: dict[int, Exception] = {}
         self._spaces: dict[bytes, bytes] = {}
 
-    def build(self) -> None:
-        rules, inheritance = self._rules, self._plan.inheritance
+    def work(self, commands: Queue[Message | None]) -> None:
+        try:
+            signal.signal(ABANDON_SIGNAL, self._abandon)
+            self._build()
+            self._serve(commands)
+        finally:
+            self._may_abandon = False
+
+    def _abandon(self, number: int, frame: object) -> None:
+        if self._may_abandon:
+            raise _Abandoned
+
+    def _build(self) -> None:
+        plan, rules = self._plan, self._rules
+        first, *others = plan.makers
+        distinct = {plan.makers[index] for index in others}
+        copies = {make: make.copy(only_if_exact=not plan.may_share) for make in distinct}
         cores = set()
-        for index, make in self._plan.makers.items():
+        for index, original in plan.makers.items():
+            if (make := original if index == first else copies[original]) is None:
+                break
             self._running[0] = index
             try:
                 env = rules.build(make)
                 if (core := id(getattr(env, "unwrapped", env))) in cores:
+                    if not plan.may_share:
+                        break
                     raise ValueError("two of env_fns returned the same environment")
-                cores.add(core)
-                rules.envs[index] = env
             except Exception as error:
                 if rules.envs:
                     error.add_note(_CROWDED)
-                if inheritance:
+                if plan.handover:
                     raise
                 self._unbuilt[index] = error
                 break
-        self._running[0] = IDLE
-        if inheritance:
-            self._bind(inheritance.layout)
-            rules.inherit(inheritance.observations, inheritance.ended)
+            cores.add(core)
+            rules.envs[index] = env
+            if others and not plan.may_share and not keeps_to_itself(env):
+                break
+        self._running[0], self._run = IDLE, list(rules.envs)
+        if plan.handover:
+            self._bind(plan.handover.layout)
+            rules.take_over(plan.handover.observations, plan.handover.ended)
 
-    def serve(self, commands: Consumer) -> None:
-        plan, rules, file = self._plan, self._rules, self._plan.file
-        sender, latest = Sender(file, plan.number, replies=True), 0
-        with contextlib.suppress(Closed, PeerDied):
-            for message in commands:
-                serial, _, code, size = read_header(message)
-                body = file.read(message, size) if size else message[HEADER_BYTES:]
-                if size:
-                    file.free(message, size)
-                if serial <= latest:  # an interrupted owner sends again
-                    continue
-                latest, rules.has_stepped = serial, False
-                if plan.permits and code >= RESET:
-                    with file.permit(plan.permits):
-                        reply = self._carry_out(code, body)
-                else:
+    def _serve(self, commands: Queue[Message | None]) -> None:
+        plan, rules, latest = self._plan, self._rules, 0
+        for serial, number, code, body in iter(commands.get, None):
+            if serial <= latest:  # an interrupted owner sends again
+                continue
+            latest, rules.has_stepped = serial, False
+            if plan.permits and code >= RESET:
+                with plan.file.permit(plan.permits):
                     reply = self._carry_out(code, body)
-                plan.replies.put(sender.pack(serial, rules.has_stepped, reply))
-                if code == CLOSE:
-                    return
+            else:
+                reply = self._carry_out(code, body)
+            plan.replies.put((serial, number, rules.has_stepped, reply))
 
     def _carry_out(self, code: int, body: bytes) -> bytes:
         rules, running = self._rules, self._running
@@ -161,21 +169,22 @@ class _Worker:
                 ids, given = pickle.loads(body)
                 act, arguments = self._interpret(code, given)
             except Exception as error:
-                return pickle.dumps(({}, {}, Failure.of(error)))
+                return pickle.dumps(({}, {}, {}, Failure.of(error)))
         for index, argument in zip(ids, arguments):  # noqa: B905 (a keyword costs a microsecond)
             running[0] = index
             try:
                 if (value := act(index, argument)) is not None:
                     values[index] = value
-            except SystemExit:
+            except (SystemExit, _Abandoned):
                 raise
             except BaseException as error:
                 failures[index] = Failure.of(error)
         running[0] = IDLE
-        if not (values or rules.pickled or failures):
+        if not (values or rules.pickled or rules.rewards or failures):
             return b""
-        pickled, rules.pickled = rules.pickled, {}
-        return _encode(values, pickled, failures)
+        reply = values, rules.pickled, rules.rewards, failures
+        rules.pickled, rules.rewards = {}, {}
+        return _encode(reply)
 
     def _interpret(self, code: int, given: Any) -> tuple[Callable[[int, Any], Any], Iterable[Any]]:
         if code == STEP_COLUMNS:
@@ -188,7 +197,6 @@ class _Worker:
             RESET: self._reset,
             APPLY: self._apply,
             DESCRIBE: self._describe,
-            CLOSE: self.close,
         }
         return acts[code], given
 
@@ -206,24 +214,21 @@ class _Worker:
     def _describe(self, index: int, _: None) -> Any:
         if index in self._unbuilt:
             raise self._unbuilt[index]
-        if self._unbuilt:
+        if self._unbuilt or index not in self._rules.envs:
             return None
         env = self._rules.envs[index]
         # An image's space is four times its size, so equal ones travel once.
         pickles = map(_pickling.dumps_to_owner, (env.observation_space, env.action_space))
         spaces = [self._spaces.setdefault(data, data) for data in pickles]
-        if index == max(self._plan.makers):
+        if index == self._run[-1]:
             self._spaces.clear()
         return *spaces, *((env.metadata, env.render_mode) if index == 0 else (None, None))
 
-    def close(self, index: int, _: None) -> None:
-        if (env := self._rules.envs.pop(index, None)) is not None:
-            env.close()
 
-
-def _encode(values: dict[int, Any], pickled: dict[int, Any], failures: dict[int, Failure]) -> bytes:
+def _encode(reply: tuple[dict[int, Any], ...]) -> bytes:
     with contextlib.suppress(Exception):
-        return _pickling.dumps_to_owner((values, pickled, failures))
+        return _pickling.dumps_to_owner(reply)
+    values, pickled, _, failures = reply
     for results in values, pickled:
         for index in list(results):
             try:
@@ -232,4 +237,4 @@ def _encode(values: dict[int, Any], pickled: dict[int, Any], failures: dict[int,
                 error.add_note("What an environment returns must pickle, to leave its worker.")
                 failures[index] = Failure.of(error)
                 del results[index]
-    return _pickling.dumps_to_owner((values, pickled, failures))
+    return _pickling.dumps_to_owner(reply)

@@ -164,18 +164,16 @@ def test_an_info_that_cannot_travel_or_batch_names_its_environment(value, kind):
 
 
 def test_a_second_environment_that_fails_to_build_names_workers(tmp_path):
-    built = []
-
     def make():
-        if built:
+        if "EMULATOR" in os.environ:
             raise OSError("one emulator to a process")
-        built.append(1)
+        os.environ["EMULATOR"] = "running"
         return Scripted(0, tmp_path)
 
     with pytest.raises(OSError, match=r"(?s)environment 1.*workers=len\(env_fns\)"):
         VectorEnv([make] * 3, workers=1)
     assert (tmp_path / "closed 0").exists()
-    VectorEnv([make] * 3, workers=3).close()
+    VectorEnv([make] * 3).close()
 
 
 def test_a_death_while_building_is_reported():
@@ -198,7 +196,7 @@ def test_an_error_in_close_is_raised_after_all_are_closed(tmp_path):
 def test_a_death_ends_all_and_says_how(envs, order, how):
     with pytest.raises(shm_ring.PeerDied, match=f"environments 2, 3 .*{how}.* in environment 3"):
         envs.step([HANG, 0, 0, order])
-    assert not any(map(is_running, envs.pids))
+    wait_until(lambda: not any(map(is_running, envs.pids)))
     with pytest.raises(shm_ring.PeerDied):
         envs.reset()
     envs.close()

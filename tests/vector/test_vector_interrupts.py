@@ -5,22 +5,23 @@ import itertools
 import os
 import signal
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError
 from vector_envs import Scripted, scripted
 
-from shm_ring.vector import VectorEnv
+from shm_ring.vector import VectorEnv, _pickling
 
-from support import PATIENCE, is_running, signal_at_each_point, wait_until
+from support import PATIENCE, is_running, python, run, signal_at_each_point, wait_until
 
 # Python reports and drops an interrupt that lands in a finalizer.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
 class Verbose(Scripted):
-    """Its replies are too large for a ring."""
+    """Its replies are large."""
 
     def step(self, action):
         return *super().step(action)[:4], {"echo": bytes([action]) * 20_000}
@@ -101,7 +102,8 @@ def test_a_restart_can_be_interrupted():
             kill()
 
 
-def test_an_interrupted_start_leaves_nothing():
+def test_an_interrupted_start_leaves_nothing(monkeypatch):
+    monkeypatch.setattr(_pickling, "name_classes", lambda: None)  # a long loop that opens nothing
     made = []
     for _ in interrupted(lambda: made.append(VectorEnv(scripted(2), workers=2)), stride=37):
         while made:
@@ -116,3 +118,48 @@ def test_close_can_be_called_again():
         assert current[0].closed
         wait_until(lambda: not is_running(current[0].pids[0]))
         current[0] = VectorEnv(scripted(1))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupts_together_with_kills_leak_no_descriptor(number):
+    code = """
+        import contextlib, gc, os, random, signal, sys
+        from vector_envs import scripted
+        from shm_ring.vector import VectorEnv
+
+        def interrupt(*_):
+            if armed:
+                raise KeyboardInterrupt
+
+        def descriptors():
+            gc.collect()
+            return len(os.listdir("/proc/self/fd"))
+
+        armed, number = False, int(sys.argv[1])
+        signal.signal(number, interrupt)
+        signal.signal(signal.SIGPROF, lambda *_: signal.raise_signal(number))
+        os.register_at_fork(before=lambda: random.random() < 0.3 and signal.raise_signal(number))
+        random.seed(0)
+        at_start = descriptors()
+        envs = VectorEnv(scripted(2), restart=True, context="fork")
+        envs.reset()
+        running = descriptors()
+        for _ in range(15):
+            os.kill(envs.pids[0], signal.SIGKILL)
+            envs._engine._next_check = 0
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_PROF, 1e-4, 1e-4)
+                    envs.step([0, 0])
+                finally:
+                    armed = False
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            for _ in range(3):
+                envs.step([0, 0])
+        print(descriptors() - running)
+        envs.close()
+        del envs
+        print(descriptors() - at_start)
+    """
+    assert run(python(code, int(number)), cwd=Path(__file__).parent).stdout.split() == ["0", "0"]

@@ -193,7 +193,7 @@ BYTES = spaces.Box(0, 9, (2,), np.uint8)
         (BOX, 0.0),
         (BOX, None),
         (BOX, ["a", "b"]),
-        (BYTES, np.array([1, 300], np.uint16)),
+        (BYTES, np.array([1, 255], np.uint16)),
         (BYTES, [1, 2]),
         (BYTES, np.zeros(2)),
         (spaces.Discrete(3), True),

@@ -119,16 +119,15 @@ def test_five_deaths_with_no_good_step_end_it(mode):
         assert deaths == 4
 
 
-def test_successors_that_cannot_be_built_end_it(tmp_path, capfd):
+def test_successors_that_cannot_be_built_end_it(tmp_path):
     def make():
         (tmp_path / "licence").touch(exist_ok=False)
         return Scripted()
 
     with closing(VectorEnv([make], restart=True)) as envs:
         envs.reset()
-        with pytest.raises(shm_ring.PeerDied, match="5 deaths"):
+        with pytest.raises(shm_ring.PeerDied, match=r"FileExistsError.*5 deaths"):
             envs.step([KILL])
-    assert "FileExistsError" in capfd.readouterr().err
 
 
 def test_a_dead_worker_gives_back_its_turn():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import os
 import sys
 import textwrap
 import threading
@@ -42,13 +41,6 @@ def test_it_has_the_arguments_and_methods_of_async_vector_env(envs):
     assert lacking == {"parent_pipes", "error_queue"}
 
 
-def test_the_default_is_a_worker_for_each_usable_core():
-    cores = len(os.sched_getaffinity(0))
-    with closing(VectorEnv(iter(scripted(cores + 1)))) as envs:
-        pids = envs.call("run", lambda env: os.getpid())
-        assert list(dict.fromkeys(pids)) == envs.pids and len(envs.pids) == cores
-
-
 @pytest.mark.parametrize(
     ("options", "kind", "text"),
     [
@@ -69,7 +61,6 @@ def test_the_default_is_a_worker_for_each_usable_core():
             "1's action",
         ),
         ({"observation_mode": (BOX, BOX)}, RuntimeError, "0's observation"),
-        ({"env_fns": [lambda env=Scripted(): env] * 2, "workers": 1}, ValueError, "same env"),  # noqa: B008
     ],
 )
 def test_a_bad_argument_is_named(options, kind, text):
@@ -289,11 +280,74 @@ def test_more_sends_than_a_ring_holds():
         assert [action[0][0] for action in envs.recv()[4]["action"]] == list(range(40))
 
 
-def test_large_messages_give_their_memory_back(envs):
-    for _ in range(3):
-        envs.set_attr("load", bytes(5_000_000))
-        assert [len(load) for load in envs.get_attr("load")] == [5_000_000] * 4
-    assert os.fstat(envs._engine.file.fileno()).st_blocks * 512 < 100_000
+def test_large_messages_both_ways(envs):
+    for size in 20_000, 5_000_000, 5_000_001:
+        envs.set_attr("load", bytes(size))
+        assert [len(load) for load in envs.get_attr("load")] == [size] * 4
+
+
+class Echo(Scripted):
+    """Returns what its attributes say."""
+
+    observation, reward, info = np.zeros(3), 0.0, {}
+
+    def step(self, action):
+        return self.observation, self.reward, action == END, False, self.info
+
+
+def test_rewards_that_are_arrays():
+    with closing(VectorEnv([Echo] * 3, workers=2)) as envs:
+        envs.reset()
+        envs.set_attr("reward", [[1, 2], (3, 4), np.array([5, 6], np.float32)])
+        assert envs.step([END, 0, 0])[1].tolist() == [[1, 2], [3, 4], [5, 6]]
+        assert envs.step([0, END, 0])[1].tolist() == [[0, 0], [3, 4], [5, 6]]
+        envs.send([0], [1])
+        assert envs.recv()[1].tolist() == [[0, 0]]
+        envs.set_attr("reward", [[1, 2], [3, 4], 5])
+        with pytest.raises(ValueError, match=r"shape \(2,\), got \(\) \(in environment 2"):
+            envs.step([0] * 3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "too_large"), [("int8", 127, 128), ("float16", 0.1, 1e5)]
+)
+def test_an_observation_that_its_dtype_cannot_hold_is_refused(dtype, fits, too_large):
+    class Narrow(Echo):
+        observation_space = spaces.Box(0, 100, (3,), dtype)
+
+    with closing(VectorEnv([Narrow])) as envs:
+        envs.set_attr("observation", np.full(3, fits))
+        assert envs.step([0])[0][0, 0] == np.array(fits, dtype)
+        envs.set_attr("observation", np.full(3, too_large))
+        with pytest.raises(ValueError, match=f"{dtype}, cannot hold"):
+            envs.step([0])
+
+
+def test_recv_drops_only_the_steps_that_do_not_batch():
+    with closing(VectorEnv([Echo] * 5, workers=2)) as envs:
+        envs.reset()
+        envs.set_attr("info", [{"x": value} for value in (1.0, "one", 2.0, 3.0, [4, 5])])
+        envs.send([0] * 5)
+        for index in 1, 4:
+            with pytest.raises(ValueError, match=f"environment {index}"):
+                envs.recv()
+        info = envs.recv()[4]
+        assert info["env_id"].tolist() == [0, 2, 3] and info["x"].tolist() == [1, 2, 3]
+
+
+def test_a_local_class_is_never_taken_for_its_namesake(context):
+    def level(number):
+        class Level:
+            value = number
+
+        return Level
+
+    first = level(1)
+    with closing(VectorEnv([lambda: Echo(first)], context=context.get_start_method())) as envs:
+        for kind in level(2), first, level(3):
+            envs.set_attr("level", kind())
+            assert envs.call("run", lambda env: env.level.value) == (kind.value,)
+            assert type(envs.get_attr("level")[0]) is kind
 
 
 def test_importing_it_imports_no_torch():

@@ -3,20 +3,21 @@
 import contextlib
 import enum
 import logging
-import os
-import sys
 import threading
 import time
 from typing import IO, Any
 
-from ..._errors import Error, RemoteError
+from ..._errors import Error, PeerDied, RemoteError
 from ..._process import linux
+from ..._process.start import Interpreter
+from ..._process.worker import Worker
 from ..._transport import segment as _segment
 from ..._transport.segment import Segment
 from ..._transport.stats import good_batches
 from .._config import ChannelAddress, ModelSignature, WorkerConfig
 from ..backends._protocol import Library
-from ._workers import Launch, ProcessWorker, ThreadWorker, Worker
+from ..batcher._main import main
+from ._threads import ThreadWorker
 
 _MOST_DEATHS = 5
 _logger = logging.getLogger("shm_ring")
@@ -62,13 +63,14 @@ class _Deaths:
 class WorkerGroup:
     """`start`, `signature`, `seat`, and in the end `stop`."""
 
-    _launch: Launch
+    _interpreter: Interpreter
+    _descriptors: tuple[int, int]  # the pickled model's, and the weights'
     _signature: ModelSignature
     _address: ChannelAddress
 
     def __init__(self, configs: list[WorkerConfig]) -> None:
         self._configs = configs
-        self._workers: list[Worker] = []
+        self._workers: list[Worker | ThreadWorker] = []
         self._watchers: list[threading.Thread] = []
         self._files = contextlib.ExitStack()
         self._segment: Segment | None = None  # not the creator's, which must be free to go
@@ -92,23 +94,23 @@ class WorkerGroup:
                     thread.begin()
                     thread.wait_for_news()  # threads share the random generators, so build in turn
             return
-        environment = {**os.environ, **library.environment(self._configs[0].threads)}
-        folder = linux.working_folder()
-        self._launch = Launch(
-            self._memfd("model"), self.memfd, list(map(str, sys.path)), folder, environment
-        )
-        _save(library, source, self._launch.model)
-        processes = []
-        for config in self._configs:
-            processes.append(process := ProcessWorker(self._launch, config))
-            self._workers.append(process)
-        for process in processes:
-            process.begin()
+        file = self._memfd("model")
+        self._descriptors = file.fileno(), self.memfd
+        environment = library.environment(self._configs[0].threads)
+        self._interpreter = Interpreter(descriptors=self._descriptors, environment=environment)
+        _save(library, source, file)
+        for _ in self._configs:
+            self._workers += [self._start_process()]
+        for worker, config in zip(self._workers, self._configs, strict=True):
+            worker.send(config)
         if not self._configs[0].restart:
-            self._launch.model.close()
+            file.close()
+
+    def _start_process(self) -> Worker:
+        return Worker(self._interpreter, main, *self._descriptors)
 
     def signature(self) -> ModelSignature:
-        signatures: list[ModelSignature] = [worker.receive() for worker in self._workers]
+        signatures: list[ModelSignature] = [_receive(worker) for worker in self._workers]
         self._signature, *others = signatures
         if any(other != self._signature for other in others):
             raise RemoteError(
@@ -121,10 +123,10 @@ class WorkerGroup:
         self._address, self._segment = address, _segment.attach(address.name)
         for worker in self._workers:
             worker.send(address)
-            worker.receive()
+            _receive(worker)
         for index, worker in enumerate(self._workers):
             worker.send(None)
-            if isinstance(worker, ProcessWorker):
+            if isinstance(worker, Worker):
                 watcher = threading.Thread(
                     target=self._watch, args=(index,), name="shm_ring watcher", daemon=True
                 )
@@ -136,7 +138,7 @@ class WorkerGroup:
         self._is_stopping, self._segment = True, None
         deadline = time.monotonic() + grace
 
-        def end(worker: Worker) -> None:
+        def end(worker: Worker | ThreadWorker) -> None:
             worker.stop(max(deadline - time.monotonic(), 0))
 
         with contextlib.ExitStack() as stack:  # so that a second Ctrl-C skips none of these
@@ -164,10 +166,10 @@ class WorkerGroup:
         deaths = _Deaths(index)
         while True:
             worker = self._workers[index]
-            worker.listen()
+            worker.receive()
             worker.stop(grace=1)
+            fate = worker.fate()
             worker.hang_up()
-            fate = str(worker.fate())
             if not (segment := self._segment) or not self._goes_on():
                 return
             if not self._configs[index].restart:
@@ -199,19 +201,30 @@ class WorkerGroup:
         """Seat a successor."""
         worker = None
         try:
-            self._workers[index] = worker = ProcessWorker(self._launch, self._configs[index])
+            self._workers[index] = worker = self._start_process()
             if self._is_stopping:  # stop() may have missed it
                 raise RemoteError("the server is closed")
-            worker.begin()
-            if worker.receive() != self._signature:
+            worker.send(self._configs[index])
+            if _receive(worker) != self._signature:
                 raise RemoteError("its reply or weights differ in layout from its predecessor's")
             worker.send(self._address._replace(equalise=False, is_successor=True))
-            return _Start.BLAMED_A_REQUEST if worker.receive().explained else _Start.SEATED
+            return _Start.BLAMED_A_REQUEST if _receive(worker).explained else _Start.SEATED
         except BaseException:
             if worker:
                 worker.stop(grace=0)
                 worker.hang_up()
             raise
+
+
+def _receive(worker: Worker | ThreadWorker) -> Any:
+    """Return a batcher's next message of the start-up, or raise why there is none."""
+    message = worker.receive()
+    if isinstance(message, RemoteError):
+        raise message
+    if message is None:
+        worker.stop(grace=1)
+        raise PeerDied(f"while starting, the batcher {worker.fate()}")
+    return message
 
 
 def _save(library: Library, source: Any, file: IO[bytes]) -> None:

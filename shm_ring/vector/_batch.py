@@ -1,4 +1,4 @@
-"""What both faces share: batches of arguments become tasks, and rows become batches."""
+"""For `VectorEnv` and `sb3.VecEnv`: batches of arguments become tasks, and rows become batches."""
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -14,23 +14,23 @@ from ._engine import Engine
 from ._failures import blame
 from ._memory import Array
 from ._spaces import Layout, Rows, are_columns, is_array, pack_column, read_space
-from ._task import Command, Task
+from ._task import Command
 
 _ByWorker = dict[int, list[int]]
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilBHILefdFD"))
 
 
-class Pool:
-    """Waits until the environments are built. `bind` must come before a reset or a step."""
+class EnvBatch:
+    """`bind` must come before a reset or a step."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.worker_of = [number for number, run in enumerate(engine.runs) for _ in run]
+        self._runs = engine.runs
+        self.worker_of = [number for number, run in self._runs.items() for _ in run]
         self.count = len(self.worker_of)
-        self._runs = dict(enumerate(engine.runs))
         self._slices = [(n, slice(run[0], run[-1] + 1)) for n, run in self._runs.items()]
-        found = self.run(engine.for_all(_worker.DESCRIBE))
-        engine.hide()
+        self.reward_rows: Array | None = None  # once a reward has been an array
+        found, engine.described = engine.described, {}
         pickles = {data for description in found.values() for data in description[:2]}
         spaces = {data: pickle.loads(data) for data in pickles}
         self.observation_spaces = [spaces[found[index][0]] for index in range(self.count)]
@@ -63,18 +63,9 @@ class Pool:
         engine = self.engine
         self.rows = Rows(engine.file, layout)
         self.only_leaf = self.rows.leaves[0] if type(self.tree.nesting) is int else None
-        self.run(engine.for_all(_worker.BIND, layout))
+        engine.run(engine.for_all(_worker.BIND, layout))
         if engine.restart:
             engine.checkpoint = Checkpoint(layout, self.rows)
-
-    def run(self, command: Command) -> dict[int, Any]:
-        """Return what each environment returned, or raise the first failure."""
-        task = Task(command)
-        if task.bodies:
-            self.engine.post(task)
-            self.engine.wait(task)
-        task.raise_first()
-        return task.values
 
     def _share_out(self, ids: Sequence[int] | None) -> tuple[_ByWorker, _ByWorker]:
         """Return each worker's environments among `ids`, and their places in `ids`."""
@@ -137,6 +128,24 @@ class Pool:
             else:
                 leaves.append(read(array))
         return self.tree.join(leaves)
+
+    def rewards(self, arrays: dict[int, Array], ids: Sequence[int]) -> Array:
+        """Return an array with a row for each environment, which is right for those in `ids`.
+
+        `arrays` holds the rewards that are not numbers. A reset's reward of 0 fits any shape.
+        """
+        rows = self.reward_rows
+        for index in ids if arrays or rows is not None else ():
+            reward = arrays.get(index, self.rows.rewards[index])
+            if rows is None:
+                shape = arrays[min(arrays)].shape
+                rows = np.zeros((self.count, *shape), self.rows.rewards.dtype)
+            if reward.shape != rows.shape[1:] and (reward.shape or reward):
+                text = f"reward: expected shape {rows.shape[1:]}, got {reward.shape}"
+                raise blame(ValueError(text), index)
+            rows[index] = reward
+        self.reward_rows = rows
+        return self.rows.rewards if rows is None else rows
 
 
 def _dumps(ids: list[int], arguments: list[Any]) -> bytes:

@@ -1,0 +1,61 @@
+"""Signals that come while a worker is being started."""
+
+import _signal  # type: ignore[import-not-found, unused-ignore]
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_NOT_HANDLERS = signal.SIG_DFL, signal.SIG_IGN, None
+
+# What schedulers and terminals send to a whole job. They end a worker only if they end its owner.
+JOB_SIGNALS = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
+)
+
+
+def uninterrupted(call: Callable[[], _T]) -> _T:
+    """Make a short call, and run the handlers of the signals that came meanwhile after it.
+
+    Fork hooks swallow what a handler raises, and it can strand a descriptor or a logging lock.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    # signal.getsignal would look each one up in an enum, which is slow.
+    numbers = range(1, signal.NSIG)
+    found = zip(numbers, map(_signal.getsignal, numbers), strict=True)
+    handlers = {number: each for number, each in found if each not in _NOT_HANDLERS}
+    caught = []
+    waiting_in: int | None = os.getpid()
+
+    def put_off(number: int, frame: Any) -> None:
+        if os.getpid() == waiting_in:
+            caught.append((number, frame))
+        else:  # in a forked child, or because another handler kept this one from being put back
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, put_off)
+        return call()
+    finally:
+        waiting_in = None
+        with contextlib.ExitStack() as stack:  # so that one which raises skips no other
+            for number, frame in reversed(caught):
+                stack.callback(handlers[number], number, frame)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def job_signals_blocked() -> Iterator[None]:
+    """A child inherits this, and unblocks them once it has its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
