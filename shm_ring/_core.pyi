@@ -394,9 +394,6 @@ class Attachment:
     def identify(self) -> tuple[int, int]:
         """Return the queue's id, and its descriptor here."""
 
-    def issue_receipt(self) -> int: ...
-    def sign_receipt(self, receipt: int, /) -> None: ...
-    def collect_receipt(self, receipt: int, /) -> bool: ...
     def finish(self) -> None:
         """At exit: put back what was not delivered, and end this process's stream of puts."""
 

@@ -3,11 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 
-uint64_t sr_queue_claim(const struct sr_queue *q, uint64_t bytes)
-{
-    return atomic_fetch_add(&q->header->end, bytes);
-}
-
 int sr_queue_damaged(const struct sr_queue *q)
 {
     return sr_damaged(q->segment.name, "a cursor, length or ticket is out of range");
@@ -28,7 +23,7 @@ static int refused(uint64_t bytes, int error)
 
 int sr_chunk_create(const struct sr_queue *q, uint64_t bytes, struct sr_chunk_view *view)
 {
-    uint64_t offset = sr_queue_claim(q, bytes), end = offset + bytes;
+    uint64_t offset = atomic_fetch_add(&q->header->end, bytes), end = offset + bytes;
     if (!is_in_place(offset, bytes))
         return sr_queue_damaged(q);
     char *base;

@@ -6,9 +6,6 @@
 
 enum { SR_KEPT_CHUNK_BYTES = 64 << 10 }; /* one up to this size is never sealed */
 
-/* Gives out a range of the file that nobody has had, without memory behind it. */
-uint64_t sr_queue_claim(const struct sr_queue *q, uint64_t bytes);
-
 int sr_queue_damaged(const struct sr_queue *q) __attribute__((cold));
 
 /* A new chunk is busy. Link it before it is filled with memory, which a kill would else leak. */

@@ -157,28 +157,3 @@ void sr_queue_free(struct sr_queue *q)
     sr_os_unmap((char *)q->header, header_bytes());
     free(q);
 }
-
-/* A receipt is a page of the file, which takes memory only between signing and collecting. Where
- * no page can be freed, it is one byte. */
-uint64_t sr_queue_issue_receipt(struct sr_queue *q)
-{
-    uint64_t page = sr_os_page_size();
-    if (q->can_free || q->receipt_forks != sr_os_forks || ++q->last_receipt % page == 0)
-        q->last_receipt = sr_queue_claim(q, page);
-    q->receipt_forks = sr_os_forks;
-    return q->last_receipt;
-}
-
-void sr_queue_sign_receipt(struct sr_queue *q, uint64_t receipt)
-{
-    sr_os_write(q->segment.fd, &(char){1}, 1, receipt);
-}
-
-bool sr_queue_collect_receipt(struct sr_queue *q, uint64_t receipt)
-{
-    char signature = 0;
-    sr_os_read(q->segment.fd, &signature, 1, receipt);
-    if (signature && q->can_free)
-        sr_os_deallocate(q->segment.fd, receipt, sr_os_page_size());
-    return signature;
-}

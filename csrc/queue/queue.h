@@ -79,8 +79,6 @@ struct sr_queue {
     struct sr_queue_header *header;
     uint64_t maxsize;
     bool can_free;
-    uint64_t last_receipt;
-    unsigned receipt_forks;    /* sr_os_forks, in the process that issued it */
     struct sr_segment segment; /* its `fd` is -1 once the queue has been let go */
     struct sr_queue_putter putter;
     struct sr_queue_getter getter;
@@ -99,11 +97,6 @@ int sr_queue_adopt(int fd, uint64_t id, struct sr_queue **q);
 /* Stops holding the queue. It can still be counted, and waited on. */
 void sr_queue_let_go(struct sr_queue *q);
 void sr_queue_free(struct sr_queue *q);
-
-/* A receipt lets one holder tell another, once, that it has arrived. */
-uint64_t sr_queue_issue_receipt(struct sr_queue *q);
-void sr_queue_sign_receipt(struct sr_queue *q, uint64_t receipt);
-bool sr_queue_collect_receipt(struct sr_queue *q, uint64_t receipt);
 
 /* These two return SHM_RING_TIMEOUT, with no sentence, if the queue is full or empty. */
 int sr_queue_reserve(struct sr_queue *q, uint64_t size, struct sr_region *region);

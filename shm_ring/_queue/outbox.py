@@ -1,8 +1,7 @@
 """The queues that this process has pickled, and keeps alive until they are unpickled.
 
-The receiver opens the sender's descriptor through /proc, and then signs a receipt in the queue. A
-process that has changed its user is closed to that, so the sender also hands its descriptor out on
-a socket, to whoever shows the secret that is in the pickle.
+A thread listens on a socket while there are any. A receiver shows the secret that is in its pickle,
+and says that it has the queue. If /proc is closed to it, it first asks for a descriptor.
 """
 
 import _thread
@@ -16,50 +15,43 @@ from .. import _core
 
 SECRET_BYTES = 16
 
-_LEAST_PAUSE = 0.01
-_MOST_UNCHECKED = 16  # pickles that are made between two looks for receipts, while few are kept
-_PATIENCE = 60  # seconds that a receiver waits for a sender which is stopped
+_ASK, _RELEASE = b"?", b"."
+_PAUSE = 0.05  # between the thread's looks at whether it is still needed
+_PATIENCE = 10  # with a peer that is stopped
 
-_kept: "dict[bytes, tuple[_core.Queue[Any], int]]" = {}  # by secret: a handle, and the receipt
-_look_at = _MOST_UNCHECKED
+_kept: "dict[bytes, _core.Queue[Any]]" = {}  # by secret
 _listeners: list[socket.socket] = []  # each has a thread
 _socket_name: bytes | None = None  # of one whose thread will look at `_kept` again
 
 
-def keep(secret: bytes, handle: "_core.Queue[Any]", receipt: int) -> bytes:
-    """Keep a queue until its receipt is signed, and return the name of the socket that has it."""
-    if len(_kept) >= _look_at:  # to wait for the thread's next look would cost many descriptors
-        _drop_arrived()
-    _kept[secret] = handle, receipt
+def keep(secret: bytes, handle: "_core.Queue[Any]") -> bytes:
+    """Keep a queue until it is released, and return the name of the socket that has it."""
+    _kept[secret] = handle
     return _socket_name or _start_thread()
 
 
-def drop(secret: bytes) -> bool:
-    """Let a queue go, and say whether it was kept here."""
-    return _kept.pop(secret, None) is not None
+def release(socket_name: bytes | None, secret: bytes) -> None:
+    """Let the sender drop its queue. This does not wait for it."""
+    if _kept.pop(secret, None) is None and socket_name:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sender:
+            sender.settimeout(_PATIENCE)
+            sender.connect(socket_name)
+            sender.sendall(_RELEASE + secret)
 
 
 def ask(socket_name: bytes, secret: bytes) -> int | None:
-    """In the receiver: return a descriptor from the sender, if that still keeps the queue."""
-    with socket.socket(socket.AF_UNIX) as sender:
+    """Return a descriptor from the sender, if that still keeps the queue."""
+    with (
+        contextlib.suppress(ConnectionError, TimeoutError),
+        socket.socket(socket.AF_UNIX) as sender,
+    ):
         sender.settimeout(_PATIENCE)
-        with contextlib.suppress(ConnectionError, TimeoutError):
-            sender.connect(socket_name)
-            sender.sendall(secret)
-            if descriptors := socket.recv_fds(sender, 1, 1)[1]:
-                os.set_inheritable(descriptors[0], False)
-                return descriptors[0]
+        sender.connect(socket_name)
+        sender.sendall(_ASK + secret)
+        if descriptors := socket.recv_fds(sender, 1, 1)[1]:
+            os.set_inheritable(descriptors[0], False)
+            return descriptors[0]
     return None
-
-
-def _drop_arrived() -> bool:
-    global _look_at
-    any_arrived = False
-    for secret, (handle, receipt) in list(_kept.items()):
-        if handle._attachment().collect_receipt(receipt):
-            any_arrived |= drop(secret)
-    _look_at = len(_kept) + max(_MOST_UNCHECKED, len(_kept) // 8)
-    return any_arrived
 
 
 def _start_thread() -> bytes:
@@ -69,9 +61,10 @@ def _start_thread() -> bytes:
     try:
         listener.bind(name)
         listener.listen(socket.SOMAXCONN)
+        listener.settimeout(_PAUSE)
         _listeners.append(listener)
         _socket_name = name
-        _thread.start_new_thread(_watch, (listener, name))
+        _thread.start_new_thread(_listen, (listener, name))
     except BaseException as error:
         _close(listener)
         _socket_name = None
@@ -86,38 +79,35 @@ def _close(listener: socket.socket) -> None:
         _listeners.remove(listener)
 
 
-def _watch(listener: socket.socket, name: bytes) -> None:
+def _listen(listener: socket.socket, name: bytes) -> None:
     global _socket_name
-    pause = _LEAST_PAUSE
     while listener in _listeners:
-        _answer_for(pause, listener)
-        pause = _LEAST_PAUSE if _drop_arrived() else min(1.2 * pause, 1)
-        pause = max(pause, len(_kept) / 5000)
-        _socket_name = None  # before the look, so that no newcomer is missed
-        if not _kept:
-            return _close(listener)
-        _socket_name = name
-
-
-def _answer_for(seconds: float, listener: socket.socket) -> None:
-    until = time.monotonic() + seconds
-    while (left := until - time.monotonic()) > 0:
         try:
-            listener.settimeout(left)
-            with listener.accept()[0] as receiver:
-                receiver.settimeout(1)
-                if entry := _kept.get(receiver.recv(SECRET_BYTES)):
-                    socket.send_fds(receiver, [b"."], [entry[0]._attachment().identify()[1]])
+            _answer(listener.accept()[0])
         except TimeoutError:
-            pass
+            _socket_name = None  # before the look, so that no newcomer is missed
+            if _kept:
+                _socket_name = name
+            else:
+                _close(listener)
         except OSError:  # the receiver has gone, or this process has no descriptor to spare
-            time.sleep(_LEAST_PAUSE)
+            time.sleep(_PAUSE)
+
+
+def _answer(receiver: socket.socket) -> None:
+    with receiver:
+        receiver.settimeout(_PATIENCE)
+        message = receiver.recv(1 + SECRET_BYTES)
+        if message[:1] == _RELEASE:
+            _kept.pop(message[1:], None)
+        elif (handle := _kept.get(message[1:])) is not None:
+            socket.send_fds(receiver, [_ASK], [handle._attachment().identify()[1]])
 
 
 def _forget_parent() -> None:
-    global _socket_name, _look_at
+    global _socket_name
     _kept.clear()
-    _socket_name, _look_at = None, _MOST_UNCHECKED
+    _socket_name = None
     while _listeners:
         _close(_listeners[0])
 

@@ -61,12 +61,11 @@ util.register_after_fork(_finish_all, _finish_at_exit)
 
 
 class Address(NamedTuple):
-    """Where a pickled queue can be found. See outbox.py for the last three."""
+    """Where a pickled queue can be found. See outbox.py for the last two."""
 
     identity: int
     pid: int
     descriptor: int
-    receipt: int
     secret: bytes
     socket_name: bytes
 
@@ -114,8 +113,7 @@ class Arrival:
             if not _bind_to_known(self._handle, address.identity):
                 attachment = _core.adopt_queue(address.open(), address.identity, data)
                 _bind_to_new(self._handle, attachment)
-            if not outbox.drop(address.secret):
-                self._handle._attachment().sign_receipt(address.receipt)
+            outbox.release(address.socket_name, address.secret)
         handle._bind(self._handle._attachment())
 
 
@@ -128,14 +126,12 @@ class _ForAnyProcess(Reference):
         self._handle._bind(attachment)
 
     def withdraw(self) -> None:
-        outbox.drop(self._secret)
+        outbox.release(None, self._secret)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        attachment = self._handle._attachment()
-        identity, descriptor = attachment.identify()
-        receipt = attachment.issue_receipt()
-        name = outbox.keep(self._secret, self._handle, receipt)
-        return Arrival, (Address(identity, os.getpid(), descriptor, receipt, self._secret, name),)
+        identity, descriptor = self._handle._attachment().identify()
+        name = outbox.keep(self._secret, self._handle)
+        return Arrival, (Address(identity, os.getpid(), descriptor, self._secret, name),)
 
 
 class _ForChild:

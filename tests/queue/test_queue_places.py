@@ -21,8 +21,8 @@ NO_HOLES = """
 def test_bursts_do_not_grow_a_queue_whose_memory_cannot_be_freed(tmp_path):
     """gVisor answers so. What a queue has been given is then what it takes."""
     code = """
-        import os, pickle, shm_ring, support
-        queue, orders = shm_ring.Queue(), shm_ring.Queue()
+        import os, shm_ring, support
+        queue = shm_ring.Queue()
 
         def size():
             return os.fstat(queue._attachment().identify()[1]).st_size
@@ -36,15 +36,13 @@ def test_bursts_do_not_grow_a_queue_whose_memory_cannot_be_freed(tmp_path):
                 with support.running(send, items) as sender:
                     assert support.succeeds(sender)
                 assert [queue.get() for _ in items] == items
-            for _ in range(100):
-                pickle.loads(pickle.dumps(queue))
 
         for _ in range(3):
             burst()
         before = size()
         for _ in range(4):
             burst()
-        assert size() <= before + 4096 and before < 4 * 20_000_000, (before, size())
+        assert size() <= before and before < 4 * 20_000_000, (before, size())
     """
     shim = tmp_path / "no_holes.so"
     run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=NO_HOLES)

@@ -60,26 +60,6 @@ static PyObject *identify(Attachment *self, PyObject *Py_UNUSED(ignored))
     return Py_BuildValue("Ki", (unsigned long long)segment->id, segment->fd);
 }
 
-static PyObject *issue_receipt(Attachment *self, PyObject *Py_UNUSED(ignored))
-{
-    return PyLong_FromUnsignedLongLong(sr_queue_issue_receipt(self->core));
-}
-
-static PyObject *sign_receipt(Attachment *self, PyObject *number)
-{
-    uint64_t receipt = PyLong_AsUnsignedLongLong(number);
-    if (PyErr_Occurred())
-        return NULL;
-    sr_queue_sign_receipt(self->core, receipt);
-    return Py_NewRef(Py_None);
-}
-
-static PyObject *collect_receipt(Attachment *self, PyObject *number)
-{
-    uint64_t receipt = PyLong_AsUnsignedLongLong(number);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(sr_queue_collect_receipt(self->core, receipt));
-}
-
 static PyObject *finish(Attachment *self, PyObject *Py_UNUSED(ignored))
 {
     attachment_put_back(self);
@@ -101,9 +81,6 @@ static PyObject *announce(Attachment *self, PyObject *Py_UNUSED(ignored))
 
 static PyMethodDef methods[] = {
     {"identify", METHOD(identify), METH_NOARGS, NULL},
-    {"issue_receipt", METHOD(issue_receipt), METH_NOARGS, NULL},
-    {"sign_receipt", METHOD(sign_receipt), METH_O, NULL},
-    {"collect_receipt", METHOD(collect_receipt), METH_O, NULL},
     {"finish", METHOD(finish), METH_NOARGS, NULL},
     {"_announce", METHOD(announce), METH_NOARGS, NULL},
     {0},
