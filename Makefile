@@ -77,8 +77,9 @@ soak: $(call needs,test)
 bench: $(call needs,bench)
 	$(PYTHON) -m shm_ring bench
 
-# Installs nothing, and needs only a C compiler, torch, NumPy and pytest. The headline figures come
-# first, then the tests, then the other figures. A step that fails or hangs does not stop the next.
+# Installs nothing, and needs only a C compiler, torch, NumPy, cloudpickle and pytest. The headline
+# figures come first, then the tests, then the other figures. A step that fails or hangs does not
+# stop the next.
 gpu gpu-rehearsal: GPU_PYTHON = $(or $(filter-out $(VENV)/bin/python,$(PYTHON)),$(wildcard $(PYTHON)),python3)
 gpu gpu-rehearsal: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu gpu-rehearsal: export PYTHONUNBUFFERED := 1
@@ -88,6 +89,8 @@ gpu: ON_DEVICE = $(GPU_PYTHON)
 gpu-rehearsal: ON_DEVICE = $(GPU_PYTHON) -m tests.simulator $(GPU_PYTHON)
 gpu-rehearsal: SMALLER = --actors 3 --rows 2 --repeats 1
 gpu gpu-rehearsal:
+	@$(GPU_PYTHON) -c "import cloudpickle, numpy, pytest, torch" || \
+		{ echo "make gpu needs: $(GPU_PYTHON) -m pip install cloudpickle numpy pytest torch"; exit 1; }
 	$(ON_DEVICE) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	@$(CC) -std=c11 -O3 -shared -fPIC -fvisibility=hidden -fno-plt -DPy_LIMITED_API=0x030B0000 \
 		$$($(GPU_PYTHON) -c "import numpy, sysconfig; \

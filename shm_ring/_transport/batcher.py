@@ -23,6 +23,7 @@ import numpy as np
 
 from .. import _core
 from .._errors import Closed, Misuse
+from .._objects.errors import describe
 from .._records.convert import Array
 from .._records.ragged import check_room
 from .handle import Endpoint
@@ -163,16 +164,3 @@ def positions(segment: Segment) -> int:
     """Return how many rows one batcher's clients can have between them."""
     info = segment.info
     return -(-info.lanes // info.readers) * max(info.rows, 1)
-
-
-def describe(error: BaseException) -> bytes:
-    """Return the traceback, with its middle cut out if it is too long for a reply."""
-    import traceback  # here, so that each actor is that much smaller
-
-    if not isinstance(error, BaseException):
-        raise TypeError(f"error must be an exception, got {type(error).__name__}")
-    summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0][:500]
-    text = f"{summary}\n\nIn the batcher:\n{''.join(traceback.format_exception(error)).rstrip()}"
-    data = text.replace("\0", "\\0").encode(errors="backslashreplace")
-    half = _core.ERROR_BYTES // 2 - 8
-    return data if len(data) <= 2 * half else data[:half] + b"\n[...]\n" + data[-half:]

@@ -12,11 +12,11 @@ import numpy as np
 
 from ... import _checks, _core
 from ..._errors import SpecError
+from ..._objects.code import ModelPickler
 from ..._records.convert import NUMERIC, Array, as_array
 from ..._records.spec import Spec
 from .._config import Weight, WorkerConfig
 from ._host import HostStage
-from ._pickling import Pickler
 from ._protocol import Call, Follower, Stage
 
 
@@ -59,7 +59,7 @@ def threads_kept() -> contextlib.AbstractContextManager[Any]:
 
 
 def save(model: Any, file: IO[bytes]) -> None:
-    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(model)
+    ModelPickler(file, pickle.HIGHEST_PROTOCOL).dump(model)
 
 
 def holder_of(model: Any, is_holder: Callable[[Any], bool]) -> Any:

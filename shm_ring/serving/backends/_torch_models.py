@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..._errors import SpecError
+from ..._objects.code import ModelPickler
 from .._objects import reachable
-from . import _pickling
 from ._numpy import holder_of
 from ._torch_following import FollowedModel, Follower
 from ._torch_shared import SharedModel, SharedTensor, describe
@@ -186,7 +186,7 @@ def _apply(function: Any, value: Any) -> Any:
     return function(value)
 
 
-class Pickler(_pickling.Pickler):
+class Pickler(ModelPickler):
     """Knows the parts of a model that torch does not pickle."""
 
     _shared: SharedModel | None = None

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._objects.errors import describe
 from ..._records.convert import Array
-from ..._transport.batcher import Batcher, describe
+from ..._transport.batcher import Batcher
 from ..backends._protocol import Backend, Stage
 from ._forward import Forward
 from ._review import Review

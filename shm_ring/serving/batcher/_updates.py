@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._errors import Closed, SpecError
-from ..._transport.batcher import Batcher, describe
+from ..._objects.errors import describe
+from ..._transport.batcher import Batcher
 from ..._transport.segment import Segment
 from .._config import Weight
 from .._snapshot import Snapshot

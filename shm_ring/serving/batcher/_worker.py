@@ -10,8 +10,9 @@ from typing import Any, Protocol
 
 from ... import _core
 from ..._errors import Closed, PeerDied, RemoteError
+from ..._objects.errors import describe
 from ..._transport import segment as _segment
-from ..._transport.batcher import Batcher, describe
+from ..._transport.batcher import Batcher
 from .._config import ChannelAddress, ModelSignature, Seated, WorkerConfig
 from ..backends._open import open_backend
 from ..backends._protocol import Backend, Call
