@@ -116,6 +116,14 @@ class Segment(_core.ReleasedWhenDropped):
         finally:
             self._end()
 
+    def _resume_release(self, error: BaseException) -> None:
+        """For the finalizer, whose `release` raised: go on if it was only interrupted."""
+        from .._objects.interrupts import is_from_handler
+
+        if not is_from_handler([], error):
+            raise error
+        self.release(0)
+
     def _end(self) -> None:
         is_channel = self.info.kind == _core.CHANNEL
         if is_channel:

@@ -48,8 +48,8 @@ static int raise_again(void *error)
     return -1;
 }
 
-/* Python would swallow what a signal handler raises in a finalizer. A release() that fails and then
- * succeeds was interrupted, so its exception is raised again in the code that runs next. */
+/* Python would swallow what a signal handler raises in a finalizer. So a release() that was
+ * interrupted is done again, and its exception is raised in the code that runs next. */
 static void release_when_dropped(PyObject *self)
 {
     PyObject *outer[3], *type, *error, *traceback;
@@ -58,13 +58,15 @@ static void release_when_dropped(PyObject *self)
     if (PyErr_Occurred()) {
         PyErr_Fetch(&type, &error, &traceback);
         PyErr_NormalizeException(&type, &error, &traceback);
-        Py_XDECREF(type);
-        Py_XDECREF(traceback); /* whose frames hold the object that is going */
-        Py_XDECREF(PyObject_CallMethod(self, "release", NULL));
-        if (PyErr_Occurred() || Py_AddPendingCall(raise_again, error))
-            Py_DECREF(error);
+        PyException_SetTraceback(error, traceback ? traceback : Py_None);
+        Py_XDECREF(PyObject_CallMethod(self, "_resume_release", "O", error));
         if (PyErr_Occurred())
             PyErr_WriteUnraisable(self);
+        else if (Py_AddPendingCall(raise_again, Py_NewRef(error)))
+            Py_DECREF(error);
+        Py_DECREF(type);
+        Py_DECREF(error);
+        Py_XDECREF(traceback);
     }
     PyErr_Restore(outer[0], outer[1], outer[2]);
 }
