@@ -9,6 +9,7 @@ import shm_ring
 from support import ROOT, python, run
 
 C_LAYERS = ["include", "system", "segment", "sync", "ring channel queue", "api.c", "python"]
+BINDING_LAYERS = ["segment records objects", "endpoint", "ring channel queue"]
 PYTHON_LAYERS = [
     "_errors _sources",
     "_core",
@@ -62,6 +63,60 @@ def test_the_c_layers():
     assert len(uses) > 40
     assert_layered(uses, C_LAYERS, ROOT / "csrc")
     graphlib.TopologicalSorter(uses).prepare()
+    binding = ROOT / "csrc" / "python"
+    in_folders = {
+        file: {path for path in used if path.parent != binding}
+        for file, used in uses.items()
+        if file.parent != binding
+    }
+    assert_layered(in_folders, BINDING_LAYERS, binding)
+
+
+def without_comments(file):
+    return re.sub(r'/\*.*?\*/|"(?:\\.|[^"\\])*"', "", file.read_text(), flags=re.DOTALL)
+
+
+C_FUNCTION = re.compile(
+    r"^(?P<kind>\w[^;{}=\n(]*?)\b(?P<name>\w+)\([^;{}]*\)\s*\{(?:.*\}$|\n(?s:.*?)^\})", re.M
+)
+
+
+def c_calls():
+    """Map each C file to the others whose functions it names.
+
+    An inline function belongs to its header's C file. If there is none, it is part of each caller.
+    """
+    texts = {file: without_comments(file) for file in (ROOT / "csrc").rglob("*.[ch]")}
+    code = {file: text for file, text in texts.items() if file.suffix == ".c"}
+    homes, inline = {}, {}
+    for file, text in texts.items():
+        own = file.with_suffix(".c")
+        for function in C_FUNCTION.finditer(text):
+            if own not in code:
+                inline[function["name"]] = function[0]
+            elif file != own:
+                homes[function["name"]] = own
+                code[own] += function[0]
+            elif "static" not in function["kind"]:
+                homes[function["name"]] = own
+
+    def names_in(text, found):
+        for name in set(re.findall(r"(?<![.>\w])\w+", text)) - found:
+            found.add(name)
+            names_in(inline.get(name, ""), found)
+        return found
+
+    calls = {}
+    for file, text in code.items():
+        defined = {function["name"] for function in C_FUNCTION.finditer(text)}
+        calls[file] = {homes[name] for name in names_in(text, set()) - defined if name in homes}
+    return calls
+
+
+def test_no_c_files_call_each_other_in_a_circle():
+    calls, channel = c_calls(), ROOT / "csrc" / "channel"
+    assert channel / "intake.c" in calls[channel / "batcher.c"]
+    graphlib.TopologicalSorter(calls).prepare()
 
 
 def imports(file, nodes):

@@ -2,7 +2,7 @@
 #ifndef SR_ANSWER_H
 #define SR_ANSWER_H
 
-#include "batcher.h"
+#include "batcher_state.h"
 
 /* Each publishes its replies, wakes their clients, and empties the list. */
 void sr_answer(struct sr_batcher *b, struct sr_requests *members);

@@ -1,5 +1,6 @@
 /* Gather and scatter: moving a batch's rows out of the slots, and its replies back. */
 #include "answer.h"
+#include "batcher.h"
 
 static unsigned size_counter(uint64_t rows)
 {

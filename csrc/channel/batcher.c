@@ -1,8 +1,6 @@
 /* Deciding when a batch leaves. */
 #include "batcher.h"
 
-#include "intake.h"
-
 int sr_batcher_new(const struct sr_segment *segment, uint32_t index,
                    struct sr_batcher_settings settings, struct sr_endpoint **endpoint)
 {

@@ -44,6 +44,18 @@ static inline PyObject *attachment_undelivered(Attachment *self)
     return self->undelivered;
 }
 
+/* Removes and returns the next of the undelivered items, or NULL if there is none. */
+static HOT PyObject *pop_undelivered(Attachment *self)
+{
+    PyObject *undelivered = attachment_undelivered(self);
+    Py_ssize_t count = Py_SIZE(undelivered);
+    if (!count)
+        return NULL;
+    PyObject *item = Py_NewRef(PyList_GetItem(undelivered, count - 1));
+    PyList_SetSlice(undelivered, count - 1, count, NULL);
+    return item;
+}
+
 /* Before it lets go: puts `undelivered` back into the queue, even if that is full. */
 void attachment_put_back(Attachment *self);
 
@@ -54,6 +66,9 @@ static inline void attachment_drop_user(Attachment *self)
     if (!--self->users)
         sr_queue_let_go(self->core);
 }
+
+/* Its attachment, even if it has been closed since it was bound; or NULL with an exception. */
+Attachment *queue_bound_attachment(Queue *self);
 
 /* The attachment of an open queue, or NULL with an exception. Ask again after any Python code. */
 Attachment *queue_bind_slowly(Queue *self);
