@@ -96,7 +96,7 @@ def c_calls():
                 inline[function["name"]] = function[0]
             elif file != own:
                 homes[function["name"]] = own
-                code[own] += function[0]
+                code[own] += function[0] + "\n"
             elif "static" not in function["kind"]:
                 homes[function["name"]] = own
 
