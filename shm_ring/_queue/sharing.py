@@ -17,7 +17,7 @@ from .. import _core
 from .._errors import SegmentError
 from .._objects import data
 from .._objects.references import Reference
-from .._transport import exit as _exit
+from .._process import exit as _exit
 from . import outbox
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _finish_all() -> None:
 
 
 def _finish_at_exit(_: object = None) -> None:
-    _exit.ensure(_finish_all, _exit.AFTER_CHILDREN)
+    _exit.ensure(_finish_all, _exit.Step.FINISH_QUEUES)
 
 
 util.register_after_fork(_finish_all, _finish_at_exit)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from .. import _core
 from .._errors import Closed, SegmentError
-from . import exit as _exit
+from .._process import exit as _exit
 from . import segment as _segment
 from .segment import CLOSE_TIMEOUT, Segment
 
@@ -108,7 +108,7 @@ class Endpoint(Handle, _core.Endpoint):
 
     def _open(self) -> tuple[Any, ...]:
         segment = self._attached()
-        _exit.ensure(_close_all, _exit.BEFORE_CHILDREN)
+        _exit.ensure(_close_all, _exit.Step.LEAVE_SEATS)
         _seated.add(weakref.ref(self, _seated.discard))
         return segment.core, segment.codecs, *self._terms(segment)
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from .. import _checks, _core
 from .._errors import SegmentError
+from .._process import exit as _exit
 from .._records import tree as _tree
 from .._records.field import RAGGED_KINDS, Field
 from .._records.spec import NO_ARGUMENTS, Slot, Spec
-from . import exit as _exit
 
 DIRECTORY = "/dev/shm"
 SIDES = 4
@@ -240,7 +240,7 @@ def create(
     fields = [_write_field(field) for spec in sides if spec for field in spec.fields]
     text = json.dumps([*(spec and spec.tree for spec in sides), list(methods or ())]).encode()
     _sweep()
-    _exit.ensure(_release_all, _exit.AFTER_CHILDREN)
+    _exit.ensure(_release_all, _exit.Step.RELEASE_SEGMENTS)
     plan = kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text, restartable
     try:
         core = _core.create(chosen, *plan)

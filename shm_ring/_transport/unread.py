@@ -9,7 +9,7 @@ import weakref
 
 from .. import _core
 from .._errors import NoSeat, SegmentError
-from . import exit as _exit
+from .._process import exit as _exit
 from .handle import Endpoint
 from .segment import Segment
 
@@ -29,7 +29,7 @@ class _Visitor(Endpoint, _core.Consumer):
 
 def adopt(segment: Segment, *, is_named: bool) -> None:
     _created[weakref.ref(segment, _created.pop)] = is_named
-    _exit.ensure(_at_exit, _exit.BEFORE_CHILDREN)
+    _exit.ensure(_at_exit, _exit.Step.HANG_UP_UNREAD_RINGS)
 
 
 def close(segment: Segment, failed: bool) -> None:

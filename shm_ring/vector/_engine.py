@@ -22,12 +22,12 @@ from gymnasium.error import ClosedEnvironmentError
 
 from .. import _checks, _core
 from .._errors import Empty, Misuse, PeerDied
+from .._process import exit as _exit
 from .._process import linux
 from .._process.signals import uninterrupted
 from .._process.start import StartMethod
 from .._process.worker import wait_until
 from .._queue.queues import Queue
-from .._transport import exit as _exit
 from . import _pickling, _worker
 from ._checkpoint import Checkpoint
 from ._failures import name_envs
@@ -98,7 +98,7 @@ class Engine:
         with self.closing_on_error():
             uninterrupted(partial(self._connect, len(makers)))
             _engines.add(self)
-            _exit.ensure(_close_all, _exit.BEFORE_CHILDREN + 1)
+            _exit.ensure(_close_all, _exit.Step.CLOSE_WORKERS)
             limit = permits if permits and permits < len(makers) else None
             plan = _worker.Plan(makers, workers is not None, rules, limit, self.file, self._replies)
             self.described = self._build(plan, count)

@@ -205,8 +205,8 @@ def test_a_death_ends_all_and_says_how(envs, order, how):
 
 
 def test_a_death_is_seen_while_other_workers_keep_answering(envs):
-    os.kill(envs.pids[1], signal.SIGTERM)
-    with pytest.raises(shm_ring.PeerDied, match="SIGTERM"):
+    os.kill(envs.pids[1], signal.SIGKILL)
+    with pytest.raises(shm_ring.PeerDied, match="SIGKILL"):
         wait_until(lambda: envs.send([0], [0]) or not envs.recv())
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
-from ..._transport import exit as _exit
+from ..._process import exit as _exit
 from .._config import WorkerConfig
 from ..batcher._worker import work
 
@@ -41,7 +41,7 @@ class ThreadWorker:
             name="shm_ring batcher",
             daemon=True,
         )
-        _exit.ensure(_end_threads, _exit.AFTER_CHILDREN - 1)
+        _exit.ensure(_end_threads, _exit.Step.END_BATCHER_THREADS)
         _threads.add(self._thread)
 
     def begin(self) -> None:
