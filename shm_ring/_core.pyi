@@ -135,8 +135,12 @@ def sweep(name: str, remove: bool, /) -> bool:
 def copy_uncached(destination: _Array, source: _Array, /) -> None:
     """Copy between contiguous arrays that do not overlap, past the cache."""
 
-def tie_to_owner(pid: int, signals: bytes, /) -> None:
-    """End this process when its parent does, and survive those signals if the parent would."""
+def memory_file(label: str, /) -> int: ...
+def signal_family(group: int, mark: int, number: int, /) -> int:
+    """Signal the other processes of a group that bear a worker's mark, and count them."""
+
+def tie_to_owner(pid: int, link: int, mark: int, signals: bytes, /) -> None:
+    """End this process when the link closes, and survive those signals if the owner would."""
 
 def unlink_with_owner(segment: Segment, /) -> None: ...
 def drain_channel(segment: Segment, /) -> bool:

@@ -53,7 +53,7 @@ class Tie(NamedTuple):
         followed = [number for number in JOB_SIGNALS if not _is_taken(number)]
         for number in followed:  # this is what code gets that saves a handler and puts it back
             signal.signal(number, _do_nothing if number == signal.SIGINT else signal.SIG_DFL)
-        _core.tie_to_owner(self.owner, os.dup(link.fileno()), self.mark, bytes(followed))  # type: ignore[call-arg, arg-type]
+        _core.tie_to_owner(self.owner, os.dup(link.fileno()), self.mark, bytes(followed))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
 
 

@@ -21,7 +21,7 @@ def memory_file(label: str) -> int:
 
     The size of /dev/shm does not limit it, and it goes with its last holder.
     """
-    return _core.memory_file(f"shm_ring {label}")  # type: ignore[attr-defined, no-any-return]
+    return _core.memory_file(f"shm_ring {label}")
 
 
 def allocate(descriptor: int, offset: int, size: int) -> None:

@@ -124,7 +124,7 @@ class Worker:
 
     def signal_family(self, number: int) -> int:
         """Signal it and the processes that it started, and count them. Signal 0 only counts."""
-        return _core.signal_family(self._tie.group or self.process.pid, self._tie.mark, number)  # type: ignore[attr-defined, no-any-return]
+        return _core.signal_family(self._tie.group or self.process.pid, self._tie.mark, number)
 
     def stop(self, grace: float) -> None:
         """Give it time to end, and then kill it. If it ended well, what it started may go on."""

@@ -1,16 +1,9 @@
 """What the owner and a batcher tell each other."""
 
-import signal
 from typing import Any, Literal, NamedTuple
 
 from .._records.example import Example
 from .._records.spec import Spec
-
-# What schedulers and terminals send to a whole job. They end a batcher only if they end its owner.
-JOB_SIGNALS = (
-    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
-)
 
 
 class Method(NamedTuple):
