@@ -53,7 +53,7 @@ static inline void sr_sharers_begin_call(struct sr_sharers *all, struct sr_share
 static inline void sr_sharers_end_call(struct sr_sharers *all, struct sr_sharer *sharer,
                                        bool answered)
 {
-    if (--sharer->calls || !answered || !sharer->number || all->count == 1)
+    if (--sharer->calls || !answered || !sharer->number)
         return;
     sharer->idle_since = sr_os_now();
     sharer->next = NULL;
