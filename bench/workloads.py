@@ -1,5 +1,6 @@
 """The environments that actors step. This imports no torch."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ def make_env(workload: str) -> Any:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     env: gym.Env[Any, Any] = gym.make("ALE/Pong-v5", obs_type="grayscale", disable_env_checker=True)
     space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
-    env = gym.wrappers.TransformObservation(env, lambda frame: frame.take(_PIXELS), space)
+    # With a function of its own in it, each environment would get a process to itself.
+    env = gym.wrappers.TransformObservation(env, partial(np.take, indices=_PIXELS), space)
     return gym.wrappers.FrameStackObservation(env, 4)
 
 
