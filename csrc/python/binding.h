@@ -6,6 +6,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "immortal.h"
+
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>

@@ -62,6 +62,11 @@ PyMODINIT_FUNC PyInit__core(void)
                                       {0}};
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shm_ring._core",
                                             .m_size = -1, .m_methods = functions};
+    /* A wheel's tag rules this out, but one checkout may be used by several Pythons. */
+    if (Py_Version >> 16 < PY_VERSION_HEX >> 16)
+        return PyErr_Format(PyExc_ImportError,
+                            "shm_ring was built by Python " PY_VERSION ", and an older one cannot "
+                            "use it. Build it again with this one: pip install -e .");
     import_array();
     PyObject *module = import_errors() || intern_keywords() || !intern_members()
                            ? NULL

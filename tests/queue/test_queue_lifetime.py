@@ -253,6 +253,7 @@ def test_when_the_system_refuses_put_raises_and_the_rest_is_delivered(limit):
     run(python(code, limit))
 
 
+@pytest.mark.frees_memory
 def test_putters_that_come_and_die_reuse_a_few_lanes():
     queue = Queue()
     for number in range(60):

@@ -164,7 +164,7 @@ def test_close_waits_for_the_device(machine, cuda_graphs):
     machine.delay = math.inf  # no query finds the batch done, so only a wait can end it
     server.client().submit(1)
     wait_until(lambda: machine.pending["downloads"])
-    server.close()
+    server.close(timeout=0)
     wait_until(lambda: threading.active_count() <= threads)
     assert not any(machine.pending.values())
 
