@@ -69,9 +69,8 @@ async def _result(pending: Pending) -> Any:
             await future
         except BaseException:
             pending._unclaim()
-            raise
-        finally:
             calls.remove(future)
+            raise
     return pending.result(timeout=0)
 
 
@@ -99,10 +98,13 @@ class AsyncCaller:
                     await future
                     return pending.result(timeout=0)
                 except Timeout:  # or it was woken by a batcher's leaving, and another has come
+                    calls.remove(future)
                     if deadline is not None and time.monotonic() >= deadline:
                         raise
-                finally:
+                except BaseException:
                     calls.remove(future)
+                    raise
+                finally:
                     if timer:
                         timer.cancel()
         except BaseException:

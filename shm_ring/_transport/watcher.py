@@ -221,8 +221,9 @@ class Calls(Watch):
         super().__init__(watcher, key)
         self.sent: dict[asyncio.Future[None], _core.Pending] = {}
         self.queued: dict[asyncio.Future[None], _core.Pending] = {}
-        # A heap of those that were queued, by when they were asked and then by a unique number.
-        self.order: list[tuple[int, int, asyncio.Future[None]]] = []
+        # Those that were queued, by when they were asked; and a heap of those times.
+        self.queued_at: dict[int, asyncio.Future[None]] = {}
+        self.times: list[int] = []
         self.seat: _core.ClientSeat | None = None  # while there is something to do for it
         self.closes_seen = 0
         self.is_due = False
@@ -238,17 +239,19 @@ class Calls(Watch):
             self.is_due = True
         future: asyncio.Future[None] = asyncio.Future(loop=self.loop)
         if asked_at := pending._queued_at:
-            heapq.heappush(self.order, (asked_at, id(future), future))
+            while asked_at in self.queued_at:  # another task awaits the same request
+                asked_at -= 1
+            heapq.heappush(self.times, asked_at)
+            self.queued_at[asked_at] = future
             self.queued[future] = pending
         else:
             self.sent[future] = pending
         return future
 
     def remove(self, future: "asyncio.Future[None]") -> None:
-        if future in self.sent:
-            del self.sent[future]
-        if future in self.queued:
-            del self.queued[future]
+        """For a task that stops waiting before it is woken."""
+        self.sent.pop(future, None)
+        self.queued.pop(future, None)
 
     def expire(self, future: "asyncio.Future[None]", deadline: float) -> asyncio.TimerHandle:
         return self.loop.call_later(min(deadline - time.monotonic(), 1e9), resolve, future)
@@ -256,36 +259,43 @@ class Calls(Watch):
     def wake(self) -> None:
         self.is_due = False
         if seat := self.seat:
-            if self._resolve_ready(seat) < len(self.sent) + len(self.queued):
+            self._resolve_ready(seat)
+            if self.sent or self.queued:
                 self.arm(seat)
                 self._resolve_ready(seat)
             else:
                 self.seat = None
 
-    def _resolve_ready(self, seat: _core.ClientSeat) -> int:
+    def _resolve_ready(self, seat: _core.ClientSeat) -> None:
         try:
             first_queued_at, closes = seat._poll()
         except Error:  # each task meets it again
-            ready = [*self.sent, *self.queued]
-        else:
-            self._note_sent(first_queued_at)
-            ready = seat._ready(self.sent)
-            if closes != self.closes_seen:  # a client's close ends its calls wherever they are
-                ready += seat._ready(self.queued)
-                self.closes_seen = closes
-        for future in ready:
-            if not future.done():
-                future.set_result(None)
-        return len(ready)
+            _resolve_each(list(self.sent), self.sent)
+            _resolve_each(list(self.queued), self.queued)
+            return
+        self._note_sent(first_queued_at)
+        _resolve_each(seat._ready(self.sent), self.sent)
+        if closes != self.closes_seen:  # a client's close ends its calls wherever they are
+            _resolve_each(seat._ready(self.queued), self.queued)
+            self.closes_seen = closes
 
     def _note_sent(self, first_queued_at: int) -> None:
         """Requests get their slots in the order in which they were asked."""
-        while self.order and self.order[0][0] < first_queued_at:
-            future = self.order[0][-1]
-            if future in self.queued:
-                self.sent[future] = self.queued[future]
-                del self.queued[future]
-            heapq.heappop(self.order)
+        times, queued_at, queued = self.times, self.queued_at, self.queued
+        while times and times[0] < first_queued_at:
+            if (future := queued_at.get(times[0])) in queued:
+                self.sent[future] = queued[future]
+                del queued[future]
+            queued_at.pop(heapq.heappop(times), None)
+
+
+def _resolve_each(
+    ready: list["asyncio.Future[None]"], waiting: dict["asyncio.Future[None]", _core.Pending]
+) -> None:
+    for future in ready:
+        if not future.done():
+            future.set_result(None)
+        del waiting[future]
 
 
 def calls_of(seat: Any) -> Calls:
