@@ -203,18 +203,10 @@ void visit_exit(struct visit *visit)
     Py_DECREF((PyObject *)seat);
 }
 
-int visit_check(const struct visit *visit)
+int visit_raise_closed(const struct visit *visit)
 {
-    if (visit->seat->endpoint.closed || (visit->client && visit->client->closed))
+    if (is_ours(visit) || visit->seat->endpoint.closed || (visit->client && visit->client->closed))
         return raise_client_closed();
-    if (is_ours(visit))
-        return 0;
     PyErr_SetString(errors[ERROR_CLOSED], "this call on a client began in the parent process");
     return -1;
-}
-
-int visit_check_open(const struct visit *visit)
-{
-    return visit->client->closing || visit->seat->closing ? raise_client_closed()
-                                                          : visit_check(visit);
 }

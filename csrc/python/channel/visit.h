@@ -21,11 +21,23 @@ int visit_seat(struct visit *visit, ClientSeat *seat);
 
 void visit_exit(struct visit *visit);
 
-/* As endpoint_check(). The second also fails while the client is closing. */
-int visit_check(const struct visit *visit);
-int visit_check_open(const struct visit *visit);
-
 static inline bool is_ours(const struct visit *visit) { return visit->forks == sr_os_forks; }
+
+int visit_raise_closed(const struct visit *visit);
+
+/* To be asked after anything that may have let other code run. */
+static inline int visit_check(const struct visit *visit)
+{
+    bool closed = visit->seat->endpoint.closed || (visit->client && visit->client->closed);
+    return closed || !is_ours(visit) ? visit_raise_closed(visit) : 0;
+}
+
+/* The same before a request is sent, for which a close that has only begun is a reason to fail. */
+static inline int visit_check_open(const struct visit *visit)
+{
+    bool closing = visit->client->closing || visit->seat->closing;
+    return closing ? visit_raise_closed(visit) : visit_check(visit);
+}
 
 /* Whether the client has been seated in this process, and the seat has not been freed since. */
 static inline bool client_is_seated(const Client *client)
