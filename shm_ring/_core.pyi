@@ -333,7 +333,7 @@ class Pending:
     def _seat(self) -> ClientSeat | None: ...
     @property
     def _queued_at(self) -> int:
-        """When it was asked, if it still waits for a slot; or else 0."""
+        """When it was asked, if it waits for a slot behind all that were asked before; or 0."""
 
     def _give_up(self, seat: ClientSeat, /) -> None: ...
     def _unclaim(self) -> None:

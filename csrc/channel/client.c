@@ -224,8 +224,33 @@ static void stage(struct sr_client *c, uint32_t slot, struct sr_call *call, uint
     set_state(call, SR_CALL_SENT);
 }
 
+/* A sharer with nothing in the queue does not wait behind another's whole backlog. It goes near the
+ * front, but lets one older request pass, so the backlog moves too. */
+static void enqueue(struct sr_client *c, struct sr_queued *queued, struct sr_sharer *owner)
+{
+    struct sr_queued *previous = c->last_queued;
+    struct sr_queued *passes = c->last_early ? c->last_early->next : c->first_queued;
+    if (owner && !owner->queued && passes && passes->next && c->early < SR_MAX_SLOTS) {
+        previous = passes;
+        queued->early = true;
+        c->last_early = queued;
+        c->early++;
+    }
+    if ((queued->owner = owner))
+        owner->queued++;
+    queued->previous = previous;
+    queued->next = previous ? previous->next : NULL;
+    *(previous ? &previous->next : &c->first_queued) = queued;
+    *(queued->next ? &queued->next->previous : &c->last_queued) = queued;
+}
+
 static void unqueue(struct sr_client *c, struct sr_queued *queued)
 {
+    if (queued->owner)
+        queued->owner->queued--;
+    if (c->last_early == queued)
+        c->last_early = queued->previous;
+    c->early -= queued->early;
     *(queued->previous ? &queued->previous->next : &c->first_queued) = queued->next;
     *(queued->next ? &queued->next->previous : &c->last_queued) = queued->previous;
     free(queued);
@@ -348,9 +373,7 @@ void sr_call_send(struct sr_client *c, struct sr_call *call)
         return;
     }
     queued->sharer = sharer;
-    queued->previous = c->last_queued;
-    *(c->last_queued ? &c->last_queued->next : &c->first_queued) = queued;
-    c->last_queued = queued;
+    enqueue(c, queued, call->sharer);
     set_state(call, SR_CALL_QUEUED);
     set_backlog(c, true);
 }
@@ -433,15 +456,13 @@ bool sr_client_has_unanswered(const struct sr_client *c, const struct sr_sharer 
         for (uint64_t open = sr_client_open(c, word) & ~c->withdrawn[word]; open;)
             if (is_of(c->sharer_in[word * 64 + sr_pop_bit(&open)], sharer))
                 return true;
-    for (const struct sr_queued *queued = c->last_queued; queued; queued = queued->previous)
-        if (is_of(queued->sharer, sharer))
-            return true;
-    return false;
+    return sharer ? sharer->queued : c->first_queued != NULL;
 }
 
 void sr_client_drop_queued(struct sr_client *c, const struct sr_sharer *sharer)
 {
-    for (struct sr_queued *queued = c->first_queued, *next; queued; queued = next) {
+    for (struct sr_queued *queued = c->first_queued, *next; queued && (!sharer || sharer->queued);
+         queued = next) {
         next = queued->next;
         if (!queued->call && is_of(queued->sharer, sharer))
             unqueue(c, queued);
@@ -451,6 +472,11 @@ void sr_client_drop_queued(struct sr_client *c, const struct sr_sharer *sharer)
 
 void sr_client_remove_sharer(struct sr_client *c, struct sr_sharer *sharer)
 {
+    for (struct sr_queued *queued = c->last_queued; sharer->queued; queued = queued->previous)
+        if (queued->owner == sharer) {
+            queued->owner = NULL;
+            sharer->queued--;
+        }
     sr_sharers_leave(&c->sharers, sharer);
     if (atomic_load_explicit(&c->block->coming, memory_order_relaxed)) {
         announce_coming(c); /* a batch may be waiting for it */

@@ -10,7 +10,7 @@
  *
  * A call takes the lowest free slot (slot.h), so a lone caller touches only the first. When none is
  * free, replies that nobody has collected are moved out, and if that frees none either, the request
- * waits in private memory, in order.
+ * waits in private memory. Each sharer's requests leave from there in order.
  *
  * Threads may share a client if they hold one lock around each of these functions. Filling a
  * request, reading a reply and waiting need none. A client with state or params has one call at a
@@ -50,8 +50,10 @@ struct sr_call {
 /* A request that waits for a slot. */
 struct sr_queued {
     struct sr_queued *next, *previous;
-    struct sr_call *call; /* or NULL if nobody wants the reply */
-    uint64_t sharer;      /* its number, or 0 */
+    struct sr_call *call;    /* or NULL if nobody wants the reply */
+    uint64_t sharer;         /* its number, or 0 */
+    struct sr_sharer *owner; /* the same sharer, until it leaves */
+    bool early;              /* it was put ahead of other sharers' requests */
     struct sr_need need;
     _Alignas(16) char slot[]; /* the start of one */
 };
@@ -75,7 +77,8 @@ struct sr_client {
     int64_t last_asked_at;
     int64_t version;       /* of the last reply, or -1 */
     int64_t death_seen_at; /* of a server's batcher, or 0 */
-    struct sr_queued *first_queued, *last_queued;
+    struct sr_queued *first_queued, *last_queued, *last_early;
+    uint32_t early; /* how many of the queued requests are */
     struct sr_sharers sharers;
     struct sr_flags flags;
     uint8_t staged_slots[SR_MAX_SLOTS];

@@ -11,6 +11,7 @@
 struct sr_sharer {
     uint64_t number; /* no other sharer of the seat ever has it; 0 after it has left */
     uint32_t calls;
+    uint32_t queued;    /* how many of its requests wait for a slot */
     int64_t idle_since; /* or 0 if it is not in the list */
     struct sr_sharer *next, *previous;
 };

@@ -58,6 +58,29 @@ def test_closing_one_client_ends_only_its_own_calls():
         asyncio.run(main())
 
 
+def test_a_client_does_not_wait_behind_another_s_backlog_and_each_keeps_its_order():
+    async def main():
+        task = asyncio.ensure_future(channel.client().acall(-1))
+        await asyncio.sleep(0)
+        other.submit(-2)
+        other.submit(-3)
+        while len(seen) < 3003:
+            if gathered := loop.gather():
+                seen.extend(gathered[1].tolist())
+                loop.batcher._scatter(0, gathered[1])
+                if 256 < len(seen) < 1000 and -1 in seen:
+                    assert await asyncio.wait_for(asyncio.shield(task), PATIENCE) == -1
+            await asyncio.sleep(0)
+
+    with server_channel() as channel:
+        loop, busy, other, seen = Loop(channel), channel.client(), channel.client(), []
+        for i in range(3000):
+            busy.submit(i)
+        asyncio.run(main())
+    assert seen.index(-1) < seen.index(-2) < 300 < seen.index(-3)
+    assert [number for number in seen if number >= 0] == list(range(3000))
+
+
 def test_a_seat_is_lost_only_if_its_last_client_ends_by_an_exception():
     with Channel(0, 0) as channel:
         for others, lost in ([channel.client()._seat()], 0), ([], 1):
@@ -77,7 +100,7 @@ def test_requests_of_a_dropped_client_outlast_the_close_of_the_last_one():
             batch = next(batcher)
             seen += batch.inputs.tolist()
             batch.reply(batch.inputs)
-        assert seen == list(range(600))
+        assert sorted(seen) == list(range(600))
         wait_until(lambda: channel.stats()["clients_attached"] == 0)
 
 

@@ -208,7 +208,9 @@ static PyObject *get_seat(Pending *self, void *Py_UNUSED(closure))
 
 static PyObject *get_queued_at(Pending *self, void *Py_UNUSED(closure))
 {
-    return PyLong_FromLongLong(self->call.state == SR_CALL_QUEUED ? self->call.head.asked_at : 0);
+    bool in_line = self->call.state == SR_CALL_QUEUED && self->forks == sr_os_forks &&
+                   is_seated(&self->seat->endpoint) && !self->call.queued->early;
+    return PyLong_FromLongLong(in_line ? self->call.head.asked_at : 0);
 }
 
 static void dealloc(Pending *self)

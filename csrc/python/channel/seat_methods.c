@@ -59,6 +59,8 @@ static PyObject *poll_seat(ClientSeat *seat, PyObject *Py_UNUSED(ignored))
     if (endpoint_status(&seat->endpoint, poll_channel(visit.core)))
         return leave(&visit, NULL);
     const struct sr_queued *first = visit.core->first_queued;
+    while (first && first->early)
+        first = first->next;
     int64_t asked_at = first ? ((const struct sr_request_head *)first->slot)->asked_at : SR_NEVER;
     return leave(&visit, Py_BuildValue("Lk", (long long)asked_at, seat->closes));
 }
