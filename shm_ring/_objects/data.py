@@ -3,6 +3,7 @@
 Objects are pickled with multiprocessing's reducers, but arrays and unshared tensors go by value.
 """
 
+# ruff: noqa: F401 (C looks up the names that are not used here)
 import pickle
 import socket
 import sys
@@ -16,19 +17,6 @@ from .._records.convert import Array
 from .interrupts import is_from_handler
 from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
 from .tensors import Buffer, TensorReducer, allocate, to_array, to_tensor
-
-__all__ = [
-    "allocate",
-    "dumps",
-    "is_from_handler",
-    "kept",
-    "loads",
-    "received",
-    "tensor_type",
-    "to_array",
-    "to_tensor",
-    "withdraw",
-]
 
 tensor_type: type | None = None  # set by the first tensor, so that the next can skip pickle
 

@@ -67,14 +67,8 @@ class Failure(NamedTuple):
             group = error.message, [cls.of(member) for member in error.exceptions]
         return cls(whole, kind, args, attributes, group, message, _trace(error))
 
-    def revive(self, place: str) -> BaseException:
-        """Return the exception, with its traceback in a note that begins with `place`."""
-        error = self.rebuild()
-        notes = getattr(error, "__notes__", ())
-        force_attribute(error, "__notes__", [*notes, f"{place}:\n{self.trace}"])
-        return error
-
     def rebuild(self) -> BaseException:
+        """Return the exception. The caller says in a note where `trace` comes from."""
         kind = _try_loads(self.kind)
         whole: BaseException = _try_loads(self.whole)
         if type(whole) is kind and _try_str(whole) == self.message:

@@ -2,7 +2,7 @@
 
 The modules, each of which uses only those before it:
 
-    _pickling, _failures        what crosses between processes: objects, and exceptions
+    _failures                   naming the environment that an exception concerns
     _memory, _spaces            the shared file, and how spaces map to arrays in it
     _makers, _known             keeping environments apart: copied functions, and who may share
     _calls, _rules, _closing    what a worker does to an environment

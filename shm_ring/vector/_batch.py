@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from . import _pickling, _worker
+from .._objects.code import dumps
+from . import _worker
 from ._checkpoint import Checkpoint
 from ._engine import Engine
 from ._failures import blame
@@ -150,7 +151,7 @@ class EnvBatch:
 
 def _dumps(ids: list[int], arguments: list[Any]) -> bytes:
     try:
-        return _pickling.dumps((ids, arguments))
+        return dumps((ids, arguments))
     except Exception:
         _dumps_each(ids, arguments)
         raise
@@ -161,7 +162,7 @@ def _dumps_each(ids: Sequence[int], arguments: list[Any]) -> list[bytes]:
     for index, argument in zip(ids, arguments, strict=True):
         if id(argument) not in pickles:
             try:
-                pickles[id(argument)] = _pickling.dumps(argument)
+                pickles[id(argument)] = dumps(argument)
             except Exception as error:
                 raise blame(error, index, " What it is sent must pickle.") from None
     return [pickles[id(argument)] for argument in arguments]

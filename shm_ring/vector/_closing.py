@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from ._failures import Failure
+from .._objects.errors import Failure
 
 _SLOW = 1.0
 

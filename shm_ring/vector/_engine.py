@@ -22,15 +22,16 @@ from gymnasium.error import ClosedEnvironmentError
 
 from .. import _checks, _core
 from .._errors import Empty, Misuse, PeerDied
+from .._objects.code import name_classes
 from .._process import exit as _exit
 from .._process import linux
 from .._process.signals import uninterrupted
 from .._process.start import StartMethod
 from .._process.worker import wait_until
 from .._queue.queues import Queue
-from . import _pickling, _worker
+from . import _worker
 from ._checkpoint import Checkpoint
-from ._failures import name_envs
+from ._failures import name_envs, revive
 from ._handle import WorkerHandle, dismiss
 from ._makers import Maker
 from ._memory import SharedFile
@@ -94,7 +95,7 @@ class Engine:
         self._next_check = 0.0
         self._fatal: str | None = None
         if context.get_start_method() == "fork":
-            _pickling.name_classes()
+            name_classes()
         with self.closing_on_error():
             uninterrupted(partial(self._connect, len(makers)))
             _engines.add(self)
@@ -320,7 +321,7 @@ class Engine:
             uninterrupted(self._disconnect)
         failures = {i: each for worker in self.workers for i, each in worker.failures.items()}
         if failures:
-            raise failures[min(failures)].revive(min(failures))
+            raise revive(failures[min(failures)], min(failures))
 
     def _have_families_ended(self) -> bool:
         return not any(worker.signal_family(0) for worker in self.workers)

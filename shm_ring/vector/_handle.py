@@ -9,11 +9,12 @@ from collections.abc import Sequence
 
 from gymnasium.vector.utils import clear_mpi_env_vars
 
+from .._objects.errors import Failure
 from .._process.start import StartMethod
 from .._process.worker import Worker
 from .._queue.queues import Queue
 from . import _worker
-from ._failures import Failure, name_envs
+from ._failures import name_envs
 from ._memory import CLOSING, IDLE
 
 _NOTICE_TIME = 10.0

@@ -8,6 +8,7 @@ from gymnasium.error import NoAsyncCallError
 from .. import _checks
 from .._errors import Timeout
 from ._engine import Engine, deadline_after
+from ._failures import revive
 from ._task import Results, Task
 
 
@@ -39,7 +40,7 @@ class Sent:
         for index in ids:
             task = self.tasks[index]
             if index in task.failures:
-                error = task.failures[index].revive(index)
+                error = revive(task.failures[index], index)
                 del self.tasks[index], self.ready[index]
                 raise error
             if index in task.values:

@@ -4,7 +4,8 @@ import itertools
 import pickle
 from typing import Any
 
-from ._failures import Failure
+from .._objects.errors import Failure
+from ._failures import revive
 
 # A code; by worker, the environments that it concerns; and by worker, the command's body.
 Command = tuple[int, dict[int, list[int]], dict[int, bytes]]
@@ -49,7 +50,7 @@ class Task(Results):
     def raise_first(self) -> None:
         if self.failures:
             index = min(self.failures)
-            raise self.failures[index].revive(index)
+            raise revive(self.failures[index], index)
 
 
 def _raises_again(reply: bytes) -> bool:

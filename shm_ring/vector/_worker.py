@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import threadpoolctl  # type: ignore[import-untyped, unused-ignore]
 
+from .._objects.code import dumps_to_owner
+from .._objects.errors import Failure
 from .._process.child import Link
 from .._queue.queues import Queue
-from . import _pickling
 from ._closing import close_all
-from ._failures import Failure
 from ._known import keeps_to_itself
 from ._makers import Maker
 from ._memory import CLOSING, IDLE, SharedFile
@@ -218,7 +218,7 @@ class _Worker:
             return None
         env = self._rules.envs[index]
         # An image's space is four times its size, so equal ones travel once.
-        pickles = map(_pickling.dumps_to_owner, (env.observation_space, env.action_space))
+        pickles = map(dumps_to_owner, (env.observation_space, env.action_space))
         spaces = [self._spaces.setdefault(data, data) for data in pickles]
         if index == self._run[-1]:
             self._spaces.clear()
@@ -227,14 +227,14 @@ class _Worker:
 
 def _encode(reply: tuple[dict[int, Any], ...]) -> bytes:
     with contextlib.suppress(Exception):
-        return _pickling.dumps_to_owner(reply)
+        return dumps_to_owner(reply)
     values, pickled, _, failures = reply
     for results in values, pickled:
         for index in list(results):
             try:
-                _pickling.dumps_to_owner(results[index])
+                dumps_to_owner(results[index])
             except Exception as error:
                 error.add_note("What an environment returns must pickle, to leave its worker.")
                 failures[index] = Failure.of(error)
                 del results[index]
-    return _pickling.dumps_to_owner(reply)
+    return dumps_to_owner(reply)

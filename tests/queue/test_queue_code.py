@@ -35,5 +35,7 @@ def test_a_closure_travels_with_its_data_and_its_error_comes_back_as_itself():
         tasks.put(code.WithCode(lambda: (far.send("through"), array.flags.writeable, Refused)))
         assert results.get(timeout=PATIENCE) == (None, True, Refused) and near.recv() == "through"
         tasks.put(code.WithCode(refuse))
-        with pytest.raises(Refused, match=r"(?s)1 and 2.*In its worker:.*in refuse"):
-            raise results.get(timeout=PATIENCE).revive("In its worker")
+        failure = results.get(timeout=PATIENCE)
+        with pytest.raises(Refused, match="1 and 2"):
+            raise failure.rebuild()
+        assert "in refuse" in failure.trace

@@ -12,7 +12,7 @@ import pytest
 from gymnasium.error import AlreadyPendingCallError
 from vector_envs import Scripted, scripted
 
-from shm_ring.vector import VectorEnv, _pickling
+from shm_ring.vector import VectorEnv, _engine
 
 from support import PATIENCE, is_running, python, run, signal_at_each_point, wait_until
 
@@ -103,7 +103,7 @@ def test_a_restart_can_be_interrupted():
 
 
 def test_an_interrupted_start_leaves_nothing(monkeypatch):
-    monkeypatch.setattr(_pickling, "name_classes", lambda: None)  # a long loop that opens nothing
+    monkeypatch.setattr(_engine, "name_classes", lambda: None)  # a long loop that opens nothing
     made = []
     for _ in interrupted(lambda: made.append(VectorEnv(scripted(2), workers=2)), stride=37):
         while made:
