@@ -2,7 +2,7 @@
 
     ModelPickler   for a fresh interpreter, which has none of this process's code
     dumps          for a worker or its owner, which may have some of it already
-    WithCode       the same as `dumps`, for an item of a Queue or a Ring
+    with_code      the same as `dumps`, for an item of a Queue or a Ring
 
 `pickle.loads` reads what the first two write.
 """
@@ -31,18 +31,13 @@ _id_of_class = cloudpickle.cloudpickle._get_or_create_tracker_id
 _start_processes: set[str] = set()
 
 
-def modules_being_imported() -> set[str]:
-    """Return the modules whose top-level code this thread is running."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    names = (f.f_globals.get("__name__") for f in frames if f.f_code.co_name == "<module>")
-    return {name for name in names if isinstance(name, str)} - {"__main__"}
-
-
 class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the code of `__main__`, and of modules that cannot be imported anew."""
 
     def dump(self, model: Any) -> None:
-        _start_processes.update(modules_being_imported())
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                _start_processes.add(frame.f_globals.get("__name__", ""))
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         with contextlib.ExitStack() as self._cleanup:
             super().dump(model)
@@ -147,10 +142,9 @@ class _ItemPickler(data.Pickler, _WorkerPickler):
         return reduced
 
 
-class WithCode(data.Wrapped):
-    """Put `WithCode(value)`, and `value` arrives: code as by `dumps`, and data as on any Queue."""
-
-    pickler = _ItemPickler
+def with_code(value: Any) -> object:
+    """Put this, and `value` arrives: its code as by `dumps`, and its data as on any Queue."""
+    return data.Wrapped(_ItemPickler, value)
 
 
 def dumps(value: Any) -> bytes:

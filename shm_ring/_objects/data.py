@@ -9,7 +9,7 @@ import socket
 import sys
 from multiprocessing import connection, reduction
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,13 +68,11 @@ class Pickler(pickle.Pickler):
 _WITH_DESCRIPTORS = {Token, socket.socket, connection.Connection}
 
 
-class Wrapped:
+class Wrapped(NamedTuple):
     """An item that names its own pickler. Only its `value` travels."""
 
     pickler: type[Pickler]
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    value: Any
 
 
 def _reduce_array(array: Array) -> tuple[Any, ...]:
@@ -95,7 +93,7 @@ def dumps(value: Any, references: list[Reference]) -> bytes | list[Any]:
             buffers.append(owner)
         return not isinstance(owner, Buffer)
 
-    kind, value = (value.pickler, value.value) if isinstance(value, Wrapped) else (Pickler, value)
+    kind, value = value if type(value) is Wrapped else (Pickler, value)
     pickler = kind(SimpleNamespace(write=chunks.append), 5, buffer_callback=is_in_band)
     pickler.references = references
     pickler.dump(value)

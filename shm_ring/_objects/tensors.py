@@ -68,7 +68,8 @@ def to_array(tensor: Any, storages: set[int]) -> Array | None:
 
 def to_tensor(array: Array) -> Any:
     dtype, shape = array.dtype, array.shape
-    if array.base is not None and (storage := _storage_of(array.base)) is not None:
+    storage = getattr(array.base, "base", None)  # if it lies in a piece from `allocate`
+    if storage is not None:
         return _allocator(dtype)(size=(0,)).set_(storage, 0, shape)
     tensor = _allocator(dtype)(size=shape)
     _core.array_at(tensor, tensor.data_ptr(), dtype, shape)[...] = array
@@ -84,11 +85,6 @@ def allocate(sizes: list[int]) -> list[Array]:
     if not hasattr(sys.modules.get("torch"), "UntypedStorage"):
         return []  # if importing it fails, that must be the item's error
     return [_bytes_of(sys.modules["torch"].UntypedStorage(size, device="cpu")) for size in sizes]
-
-
-def _storage_of(piece: Any) -> Any:
-    """Return the storage of a piece that came from `allocate`, and None for any other."""
-    return piece.base
 
 
 class _View:
@@ -232,7 +228,7 @@ def _rebuild_storage(arrived: list[Any], content: Array, place: Array) -> Any:
     number = int(place.view(np.int64)[0])
     if number < len(arrived):
         storage = arrived[number]
-    elif (storage := _storage_of(content)) is None:
+    elif (storage := content.base) is None:  # or it came from `allocate`
         storage = torch.UntypedStorage(len(content), device="cpu")
         _bytes_of(storage)[:] = content
     arrived.append(storage)

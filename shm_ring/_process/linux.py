@@ -8,6 +8,7 @@ import errno
 import fcntl
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import _core
@@ -51,6 +52,14 @@ def unlock(descriptor: int, byte: int, count: int = 1) -> None:
 def descriptor_path(descriptor: int, pid: int | None = None) -> str:
     """Return the path by which a process's open file is opened anew, with an offset of its own."""
     return f"/proc/{pid or 'self'}/fd/{descriptor}"
+
+
+def all_descriptor_paths(*, near: int) -> Iterator[str]:
+    """Yield those of every process that may be looked at, the likely relatives of one first."""
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    for pid in sorted(pids, key=lambda pid: abs(pid - near)):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            yield from (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))
 
 
 def working_folder() -> str:

@@ -19,12 +19,12 @@ _ASK, _RELEASE = b"?", b"."
 _PAUSE = 0.05  # between the thread's looks at whether it is still needed
 _PATIENCE = 10  # with a peer that is stopped
 
-_kept: "dict[bytes, _core.Queue[Any]]" = {}  # by secret
+_kept: dict[bytes, _core.Queue[Any]] = {}  # by secret
 _listeners: list[socket.socket] = []  # each has a thread
 _socket_name: bytes | None = None  # of one whose thread will look at `_kept` again
 
 
-def keep(secret: bytes, handle: "_core.Queue[Any]") -> bytes:
+def keep(secret: bytes, handle: _core.Queue[Any]) -> bytes:
     """Keep a queue until it is released, and return the name of the socket that has it."""
     _kept[secret] = handle
     return _socket_name or _start_thread()

@@ -4,26 +4,19 @@ import contextlib
 import copy
 import functools
 import operator
-from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from .. import _core
 from .._checks import brief
 from .._errors import Empty, Full, SegmentError
+from .._objects import data
 from .._transport.awaitable import _watcher
 from . import sharing
 
 T = TypeVar("T")
 
-if TYPE_CHECKING:
-    _Native = _core.Queue
-else:
 
-    class _Native(_core.Queue):
-        __class_getitem__ = classmethod(GenericAlias)
-
-
-class Queue(_Native[T]):
+class Queue(_core.Queue[T]):
     """`multiprocessing.Queue`, lock-free and in shared memory. Any process or thread may use it.
 
     >>> queue = Queue()
@@ -43,7 +36,7 @@ class Queue(_Native[T]):
             bound = 0 if maxsize <= 0 else operator.index(maxsize)
         except TypeError:
             raise TypeError(f"maxsize must be an integer, got {brief(maxsize)}") from None
-        sharing.create(self, min(bound, 2**62))
+        sharing.bind_to_new(self, _core.create_queue(min(bound, 2**62), data))
 
     async def aput(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """As `put`, without blocking the event loop. If it is cancelled, nothing was put."""

@@ -5,36 +5,29 @@ started inherits a descriptor. Any other receiver gets an `Address`, and finds a
 """
 
 import contextlib
+import copyreg
 import errno
 import functools
 import os
 import weakref
-from collections.abc import Iterator
 from multiprocessing import context, reduction, util
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _core
 from .._errors import SegmentError
 from .._objects import data
 from .._objects.references import Reference
 from .._process import exit as _exit
+from .._process import linux
 from . import outbox
 
-if TYPE_CHECKING:
-    Handle = _core.Queue[Any]
-else:
-    Handle = _core.Queue  # the queue stays open in this process while one of these is bound to it
+Handle = _core.Queue[Any]  # the queue stays open in this process while one is bound to it
 
-# The callbacks of these references are in C, as one in Python would swallow a Ctrl-C.
+# The callback of these references is in C, as one in Python would swallow a Ctrl-C.
 _attachments: dict[int, weakref.ref[_core.Attachment]] = {}  # by the queue's id
-_for_children: dict[weakref.ref[_core.Attachment], "_ForChild"] = {}
 
 
-def create(handle: Handle, maxsize: int) -> None:
-    _bind_to_new(handle, _core.create_queue(maxsize, data))
-
-
-def _bind_to_new(handle: Handle, attachment: _core.Attachment) -> None:
+def bind_to_new(handle: Handle, attachment: _core.Attachment) -> None:
     handle._bind(attachment)
     identity, _ = attachment.identify()
     _attachments[identity] = weakref.ref(attachment, functools.partial(_attachments.pop, identity))
@@ -72,10 +65,10 @@ class Address(NamedTuple):
     def open(self) -> int:
         """Return a descriptor of the queue, from its sender or else from any other holder."""
         try:
-            found = self._open_if_queue(f"/proc/{self.pid}/fd/{self.descriptor}")
+            found = self._open_if_queue(linux.descriptor_path(self.descriptor, self.pid))
             if found is None:
                 found = outbox.ask(self.socket_name, self.secret)
-            paths = self._paths_of_others()
+            paths = linux.all_descriptor_paths(near=self.pid)
             while found is None and (path := next(paths, None)):
                 found = self._open_if_queue(path)
         except OSError as error:
@@ -94,12 +87,6 @@ class Address(NamedTuple):
                 return os.open(path, os.O_RDWR)
         return None
 
-    def _paths_of_others(self) -> Iterator[str]:
-        pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-        for pid in sorted(pids, key=lambda pid: abs(pid - self.pid)):  # its relatives are near
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                yield from (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))
-
 
 class Arrival:
     """A queue that came in a pickle. It holds the queue from the moment that its sender may not."""
@@ -112,7 +99,7 @@ class Arrival:
         if address := self._address:
             if not _bind_to_known(self._handle, address.identity):
                 attachment = _core.adopt_queue(address.open(), address.identity, data)
-                _bind_to_new(self._handle, attachment)
+                bind_to_new(self._handle, attachment)
             outbox.release(address.socket_name, address.secret)
         handle._bind(self._handle._attachment())
 
@@ -134,14 +121,13 @@ class _ForAnyProcess(Reference):
         return Arrival, (Address(identity, os.getpid(), descriptor, self._secret, name),)
 
 
-class _ForChild:
-    """Pickles as a descriptor, which a child inherits at its start."""
+def _reduce_for_child(attachment: _core.Attachment) -> tuple[Any, ...]:
+    """A child that gets a queue twice inherits one descriptor, as a pickle has each object once."""
+    identity, descriptor = attachment.identify()
+    return _inherit, (reduction.DupFd(descriptor), identity)
 
-    def __init__(self, attachment: _core.Attachment) -> None:
-        self._identity, self._descriptor = attachment.identify()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (reduction.DupFd(self._descriptor), self._identity)
+copyreg.pickle(_core.Attachment, _reduce_for_child)
 
 
 def _inherit(inherited: Any, identity: int) -> Arrival:
@@ -150,15 +136,11 @@ def _inherit(inherited: Any, identity: int) -> Arrival:
     if _bind_to_known(arrival._handle, identity):
         os.close(descriptor)
     else:
-        _bind_to_new(arrival._handle, _core.adopt_queue(descriptor, identity, data))
+        bind_to_new(arrival._handle, _core.adopt_queue(descriptor, identity, data))
     return arrival
 
 
 def send(handle: Handle) -> object:
     """Return what unpickles as an `Arrival`."""
     attachment = handle._attachment()
-    if context.get_spawning_popen() is None:
-        return _ForAnyProcess(attachment)
-    # One for each queue, so that a child which gets it twice is given its descriptor once.
-    key = weakref.ref(attachment, _for_children.pop)
-    return _for_children.setdefault(key, _ForChild(attachment))
+    return _ForAnyProcess(attachment) if context.get_spawning_popen() is None else attachment

@@ -1,5 +1,6 @@
 """Targets for other processes, and what the queue's tests share. Light, to keep `spawn` quick."""
 
+import contextlib
 import logging.handlers
 import os
 
@@ -12,8 +13,11 @@ def memory(queue):
 def files(pid="self"):
     """Return how many queues a process has open."""
     folder = f"/proc/{pid}/fd"
-    paths = [os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder)]
-    return sum("shm_ring.queue." in path for path in paths)
+    count = 0
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):  # another thread has closed it
+            count += "shm_ring.queue." in os.readlink(f"{folder}/{name}")
+    return count
 
 
 def drain(queue):

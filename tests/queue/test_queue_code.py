@@ -15,7 +15,7 @@ from support import PATIENCE, running
 def work(tasks, results):
     for task in iter(tasks.get, None):
         try:
-            results.put(code.WithCode(task()))
+            results.put(code.with_code(task()))
         except Exception as error:
             results.put(Failure.of(error))
 
@@ -32,9 +32,9 @@ def test_a_closure_travels_with_its_data_and_its_error_comes_back_as_itself():
     code.name_classes()
     with running(work, tasks, results):
         array, (near, far) = np.frombuffer(bytes(9000)), multiprocessing.Pipe()
-        tasks.put(code.WithCode(lambda: (far.send("through"), array.flags.writeable, Refused)))
+        tasks.put(code.with_code(lambda: (far.send("through"), array.flags.writeable, Refused)))
         assert results.get(timeout=PATIENCE) == (None, True, Refused) and near.recv() == "through"
-        tasks.put(code.WithCode(refuse))
+        tasks.put(code.with_code(refuse))
         failure = results.get(timeout=PATIENCE)
         with pytest.raises(Refused, match="1 and 2"):
             raise failure.rebuild()

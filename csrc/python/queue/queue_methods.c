@@ -125,6 +125,7 @@ static PyMethodDef methods[] = {
     {"full", METHOD(full), METH_NOARGS, "full($self)\n--\n\nSay whether a put would wait."},
     {"close", METHOD(close_queue), METH_NOARGS,
      "close($self)\n--\n\nEnd this object's puts and gets. Other holders carry on."},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
     {"_task_done", METHOD(task_done), METH_NOARGS, NULL},
     {"_join", METHOD(join), METH_O, NULL},
     {"_bind", METHOD(bind), METH_O, NULL},
