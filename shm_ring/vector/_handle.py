@@ -30,8 +30,14 @@ class WorkerHandle(Worker):
         self.failures: dict[int, Failure] = {}  # of its environments' `close`
         self._running = plan.file.running(min(plan.makers))
         self._running[0] = IDLE
-        with clear_mpi_env_vars():
-            super().__init__(how, _worker.main, plan, self.commands)
+        try:
+            with clear_mpi_env_vars():
+                super().__init__(how, _worker.main, plan, self.commands)
+        except BaseException:
+            if self.process:  # it has started, and nobody else knows of it yet
+                self.hang_up()
+                self.kill()
+            raise
 
     def running(self) -> int | None:
         """Return the environment that it is in, or was in when it died."""
