@@ -6,6 +6,7 @@ from C, so it gets only the text, from `describe`, and raises `RemoteError`.
 
 import contextlib
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from .. import _core
@@ -55,13 +56,15 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        if (message := _try_str(error)) is None:
+        from .code import dumps_to_owner  # here, as a channel never needs it
+
+        if (message := _or_none(str, error)) is None:
             message = type(error).__name__
         state: Any = object.__getstate__(error)
         named = vars(error) | (state[1] if isinstance(state, tuple) else {})  # with its slots
-        attributes = {name: _try_dumps(value) for name, value in named.items()}
+        attributes = {name: _or_none(dumps_to_owner, value) for name, value in named.items()}
         arguments = _builtin(type(error)).__reduce__(error)[1]  # an OSError's file is not in `args`
-        whole, kind, args = map(_try_dumps, (error, type(error), arguments))
+        whole, kind, args = (_or_none(dumps_to_owner, x) for x in (error, type(error), arguments))
         group = None
         if isinstance(error, BaseExceptionGroup):
             group = error.message, [cls.of(member) for member in error.exceptions]
@@ -69,13 +72,13 @@ class Failure(NamedTuple):
 
     def rebuild(self) -> BaseException:
         """Return the exception. The caller says in a note where `trace` comes from."""
-        kind = _try_loads(self.kind)
-        whole: BaseException = _try_loads(self.whole)
-        if type(whole) is kind and _try_str(whole) == self.message:
+        kind = _or_none(pickle.loads, self.kind)
+        whole: BaseException = _or_none(pickle.loads, self.whole)
+        if type(whole) is kind and _or_none(str, whole) == self.message:
             return whole
         try:
             error = self._assemble(kind)
-            if _try_str(error) is None:  # its text needs an attribute that did not pickle
+            if _or_none(str, error) is None:  # its text needs an attribute that did not pickle
                 members = {"__str__": lambda _: self.message, "__module__": kind.__module__}
                 error = self._assemble(type(kind.__name__, (kind,), members))
         except (TypeError, AttributeError):
@@ -84,31 +87,18 @@ class Failure(NamedTuple):
 
     def _assemble(self, kind: type) -> BaseException:
         """Without its constructor, which may not take its own `args`."""
-        args = _try_loads(self.args) or (self.message,)
+        args = _or_none(pickle.loads, self.args) or (self.message,)
         if self.group:
             args = self.group[0], [member.rebuild() for member in self.group[1]]
         base = _builtin(kind)
         error: BaseException = base.__new__(kind, *args)
         base.__init__(error, *args)
         for name, data in self.attributes.items():
-            force_attribute(error, name, _try_loads(data))
+            force_attribute(error, name, _or_none(pickle.loads, data))
         return error
 
 
-def _try_str(error: BaseException) -> str | None:
+def _or_none(function: Callable[[Any], Any], value: Any) -> Any:
     with contextlib.suppress(Exception):
-        return str(error)
+        return function(value)
     return None
-
-
-def _try_dumps(value: Any) -> bytes | None:
-    from .code import dumps_to_owner  # here, as a batcher of a channel never needs it
-
-    with contextlib.suppress(Exception):
-        return dumps_to_owner(value)
-    return None
-
-
-def _try_loads(data: bytes | None) -> Any:
-    with contextlib.suppress(Exception):
-        return data and pickle.loads(data)
