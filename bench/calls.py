@@ -158,22 +158,37 @@ def _call(how: str, seconds: float) -> Sample:
 
 
 def _scan(seats: int, seconds: float) -> Sample:
-    def serve(clients: list[Any]) -> None:
-        pendings = [client.submit(0) for client in clients]
-        while not all(pending.done() for pending in pendings):
+    """A process has one seat, so the quiet ones are those of children that asked once."""
+
+    def answer(requests: int) -> None:
+        while requests:
             batch = next(batcher)
             batch.reply(batch.inputs)
+            requests -= len(batch)
 
     with Channel(0, 0, clients=1024) as channel, channel.batcher(max_wait=0) as batcher:
-        clients = [channel.client() for _ in range(seats)]
-        serve(clients)
-        time.sleep(0.05)
-        began, scans = time.perf_counter(), 0
-        while (took := time.perf_counter() - began) < seconds:
-            serve(clients[:1])
-            for _ in range(1000):
-                batcher._gather(0, 0)
-            scans += 1000
+        pids = []
+        for _ in range(seats - 1):
+            if not (pid := os.fork()):
+                try:
+                    channel.client()(0)
+                finally:
+                    os._exit(0)
+            pids.append(pid)
+        with channel.client() as client:
+            while channel.stats()["clients_attached"] < seats:
+                time.sleep(0.1)
+            answer(len(pids))
+            for pid in pids:
+                os.waitpid(pid, 0)
+            time.sleep(0.05)
+            began, scans = time.perf_counter(), 0
+            while (took := time.perf_counter() - began) < seconds:
+                client.submit(0)
+                answer(1)
+                for _ in range(1000):
+                    batcher._gather(0, 0)
+                scans += 1000
     return {"value": took / scans * 1e6}
 
 
