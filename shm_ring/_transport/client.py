@@ -72,6 +72,9 @@ class Client(AsyncCaller, Handle, _core.Client):
         _core.parse_timeout(timeout)
         self._close(failed=False, timeout=timeout)
 
+    def _close_at_once(self) -> None:
+        self._close(failed=True, timeout=0)
+
     def _close(self, failed: bool, timeout: float | None = CLOSE_TIMEOUT) -> None:
         try:
             self._drain(timeout)

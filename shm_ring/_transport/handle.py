@@ -10,7 +10,7 @@ from .. import _core
 from .._errors import Closed, SegmentError
 from .._process import exit as _exit
 from . import segment as _segment
-from .segment import CLOSE_TIMEOUT, Segment
+from .segment import Segment, timeout_at_exit
 
 
 class Handle:
@@ -76,7 +76,14 @@ class Handle:
         orderly = isinstance(error, GeneratorExit) or (
             isinstance(error, SystemExit) and not error.code
         )
-        self._close(failed=kind is not None and not orderly)
+        if isinstance(error, KeyboardInterrupt):
+            self._close_at_once()
+        else:
+            self._close(failed=kind is not None and not orderly)
+
+    def _close_at_once(self) -> None:
+        """After Ctrl-C, whose sender does not want to wait for replies."""
+        self._close(failed=True)
 
 
 def _revive(cls: type[Handle], name: str, identity: int, settings: tuple[Any, ...]) -> Handle:
@@ -133,7 +140,7 @@ _seated: set[weakref.ref[Endpoint]] = set()
 
 
 def _close_all() -> None:
-    deadline = time.monotonic() + CLOSE_TIMEOUT
+    deadline = time.monotonic() + timeout_at_exit()
     with contextlib.suppress(KeyboardInterrupt):  # it ends the wait, and the closing goes on
         for ref in _seated.copy():
             if endpoint := ref():

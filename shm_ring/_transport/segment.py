@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -176,8 +177,14 @@ def _keep_all() -> None:
         segment.keep()
 
 
+def timeout_at_exit() -> float:
+    """Return how long a process that ends waits for replies: after Ctrl-C, not at all."""
+    error = sys.exception() or getattr(sys, "last_value", None)
+    return 0 if isinstance(error, KeyboardInterrupt) else CLOSE_TIMEOUT
+
+
 def _release_all() -> None:
-    deadline = time.monotonic() + CLOSE_TIMEOUT
+    deadline = time.monotonic() + timeout_at_exit()
     with contextlib.ExitStack() as stack:  # so that a Ctrl-C during one's wait skips no other
         for segment in reversed(_all_mapped()):
             stack.callback(_release_by, segment, deadline)

@@ -73,6 +73,9 @@ class Server(NamedHandle):
         """
         self._close(failed=False, timeout=_core.parse_timeout(timeout))
 
+    def _close_at_once(self) -> None:
+        self._close(failed=True, timeout=0)
+
     def _close(self, failed: bool, timeout: float = CLOSE_TIMEOUT) -> None:
         self._is_closed = True
         self._sender = self._workers = None
