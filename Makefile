@@ -136,6 +136,7 @@ $(ENVS)/newest:
 
 $(TEST_ENV):
 	$(NEW_ENV) $(abspath $@) python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH) pip
+	chmod +x $@/bin/torch_shm_manager  # the package of 2.14.1 lacks that bit
 
 $(EXTENSION): $(C_FILES) setup.py
 	$(PYTHON) setup.py -q build_ext --inplace
