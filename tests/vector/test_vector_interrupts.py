@@ -1,6 +1,7 @@
 """Ctrl-C at every point of every call: no stale step, no lost step, and nothing left behind."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -18,6 +19,9 @@ from support import PATIENCE, is_running, python, run, signal_at_each_point, wai
 
 # Python reports and drops an interrupt that lands in a finalizer.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+# For the tests that start a worker at each point. Python 3.14's default way is far slower.
+forked = functools.partial(VectorEnv, context="fork")
 
 
 class Verbose(Scripted):
@@ -84,7 +88,7 @@ def test_send_steps_once_or_not_at_all(envs):
 
 
 def test_a_restart_can_be_interrupted():
-    with closing(VectorEnv(scripted(1), restart=True)) as envs:
+    with closing(forked(scripted(1), restart=True)) as envs:
 
         def kill():
             envs.reset()
@@ -105,19 +109,19 @@ def test_a_restart_can_be_interrupted():
 def test_an_interrupted_start_leaves_nothing(monkeypatch):
     monkeypatch.setattr(_engine, "name_classes", lambda: None)  # a long loop that opens nothing
     made = []
-    for _ in interrupted(lambda: made.append(VectorEnv(scripted(2), workers=2)), stride=37):
+    for _ in interrupted(lambda: made.append(forked(scripted(2), workers=2)), stride=37):
         while made:
             made.pop().close()
     made.pop().close()
 
 
 def test_close_can_be_called_again():
-    current = [VectorEnv(scripted(1))]
+    current = [forked(scripted(1))]
     for _ in interrupted(lambda: current[0].close(terminate=True), stride=3):
         current[0].close(terminate=True)
         assert current[0].closed
         wait_until(lambda: not is_running(current[0].pids[0]))
-        current[0] = VectorEnv(scripted(1))
+        current[0] = forked(scripted(1))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
