@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, final
@@ -206,6 +206,19 @@ class Endpoint:
     def _leave(self, failed: bool, /) -> None: ...
     def _announce(self) -> tuple[object, int, int] | None: ...
 
+def has_rung(announced: tuple[object, int, int], /) -> bool: ...
+def sleep_on(announced: list[tuple[object, int, int]], seconds: float, /) -> None:
+    """Sleep until one of these words changes."""
+
+def set_scheduler(scheduler: object, /) -> None:
+    """Make this thread's waits call a `_turns.waits.Waits`, or with None sleep again."""
+
+def takes_turns() -> bool:
+    """Say whether this thread's waits let other greenlets run."""
+
+def pause(seconds: float, /) -> None:
+    """Sleep, or let other greenlets run, for this long or until a signal comes."""
+
 @final
 class Watcher:
     def fileno(self) -> int: ...
@@ -276,7 +289,7 @@ class ClientSeat(Endpoint):
         any; and how many of the seat's clients have been closed.
         """
 
-    def _ready(self, waiting: dict[Any, Pending], /) -> list[Any]:
+    def _ready(self, waiting: Mapping[Any, object], /) -> list[Any]:
         """Return the keys of the requests that have been answered, or have ended."""
 
     def _drain(self, timeout: float | None, /) -> None:

@@ -13,7 +13,7 @@ BINDING_LAYERS = ["segment records objects", "endpoint", "ring channel queue"]
 PYTHON_LAYERS = [
     "_errors _sources",
     "_core",
-    "_checks _process",
+    "_checks _process _turns",
     "_records",
     "_objects",
     "_transport",

@@ -78,6 +78,8 @@ class Worker:
 
     def _connect(self) -> None:
         self._ends += Pipe()
+        for end in self._ends:  # gevent's sockets do not block
+            os.set_blocking(end.fileno(), True)
         self._link = self._ends[0]
         _connected.add(self)
 
@@ -88,12 +90,14 @@ class Worker:
 
     def receive(self, timeout: float = math.inf) -> Any:
         """Return its next message, or None after `timeout` or its end. This passes its log on."""
-        deadline = time.monotonic() + timeout
+        began = time.monotonic()
         with contextlib.suppress(EOFError, OSError):
             while True:
                 # A process that it forked would keep the link open, so it is watched too.
-                is_over = time.monotonic() >= deadline or self.has_ended()
-                if self._link.poll(0 if is_over else min(_POLL, timeout)):
+                waited = time.monotonic() - began
+                is_over = waited >= timeout or self.has_ended()
+                in_turns = _core.takes_turns()
+                if self._link.poll(0 if is_over or in_turns else min(_POLL, timeout)):
                     message = self._link.recv()
                     if isinstance(message, logging.LogRecord):
                         _log(message)
@@ -103,6 +107,8 @@ class Worker:
                         return message
                 elif is_over:
                     break
+                elif in_turns:
+                    _core.pause(min(0.001 + waited / 16, _POLL))
         return None
 
     def has_ended(self) -> bool:
@@ -156,7 +162,7 @@ def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
     while not condition():
         if (waited := time.monotonic() - began) >= timeout:
             return False
-        time.sleep(min(0.0005 + waited / 8, 0.02))
+        _core.pause(min(0.0005 + waited / 8, 0.02))
     return True
 
 

@@ -100,7 +100,7 @@ class Segment(_core.ReleasedWhenDropped):
         """Make a channel take no new request, and wait up to `timeout` for its replies."""
         began = time.monotonic()
         while not _core.drain_channel(self.core) and (waited := time.monotonic() - began) < timeout:
-            time.sleep(min(0.0005 + waited / 20, 0.02))
+            _core.pause(min(0.0005 + waited / 20, 0.02))
 
     def release(
         self, timeout: float = CLOSE_TIMEOUT, getpid: Callable[[], int] = os.getpid
@@ -277,7 +277,7 @@ def attach(name: str, timeout: float | None = 0) -> Segment:
             left = math.inf if seconds is None else seconds - waited
             if error.errno != errno.ENOENT or left <= 0:
                 raise
-        time.sleep(min(left, 0.001 + waited / 10, 0.05))
+        _core.pause(min(left, 0.001 + waited / 10, 0.05))
 
 
 def find(name: str, identity: int) -> Segment:

@@ -1,6 +1,8 @@
 /* _core.Batcher: gather and scatter, one call each per batch. Two stages let a batch be gathered
  * while another runs. */
 #include "../endpoint/endpoint.h"
+
+#include "../endpoint/turns.h"
 #include "batch.h"
 #include "stage.h"
 
@@ -78,7 +80,11 @@ static uint64_t batch_bytes(const struct sr_batch *batch, const struct sr_record
 static int wait_once(struct sr_endpoint *core, uint64_t Py_UNUSED(amount), int64_t deadline)
 {
     int status = sr_batcher_wait((struct sr_batcher *)core, deadline);
-    return status == SHM_RING_TIMEOUT ? SHM_RING_OK : status;
+    if (status != SHM_RING_TIMEOUT)
+        return status;
+    if (deadline != POLL)
+        return SHM_RING_OK;
+    return ((struct sr_batcher *)core)->had_calls ? SR_AGAIN : status;
 }
 
 static int try_gather(Batcher *self, struct stage *stage, struct timeout *timeout)

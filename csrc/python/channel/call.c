@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "../endpoint/turns.h"
+
 static int failure(const struct visit *visit, int status)
 {
     return endpoint_status(&visit->seat->endpoint, status);
@@ -79,6 +81,67 @@ static bool is_over(const struct visit *visit, const struct sr_call *call, enum 
     }
 }
 
+int call_poll_channel(struct sr_client *c)
+{
+    struct sr_waiter waiter;
+    sr_waiter_begin(&waiter, c, NULL);
+    int status = sr_waiter_aim(&waiter);
+    if (!status)
+        status = sr_waiter_wait(&waiter, 0);
+    sr_waiter_end(&waiter);
+    sr_client_publish(c);
+    return status == SHM_RING_TIMEOUT ? SHM_RING_OK : status;
+}
+
+/* The scheduler knows a call by a capsule, which has this name for as long as the wait lasts. */
+static const char AWAITED[] = "awaited call";
+
+bool call_is_still_awaited(const struct sr_client *c, PyObject *capsule)
+{
+    if (PyCapsule_GetName(capsule) != AWAITED)
+        return false;
+    const struct sr_call *call = PyCapsule_GetPointer(capsule, AWAITED);
+    const Client *client = PyCapsule_GetContext(capsule);
+    return !client->closed && call->state != SR_CALL_ENDED && !sr_call_is_answered(c, call);
+}
+
+static int await_reply(struct visit *visit, const struct sr_call *call)
+{
+    PyObject *capsule = PyCapsule_New((void *)call, AWAITED, NULL);
+    if (!capsule)
+        return -1;
+    PyCapsule_SetContext(capsule, visit->client);
+    int failed = turn_await_reply((PyObject *)visit->seat, capsule, visit->timeout.deadline);
+    PyCapsule_SetName(capsule, NULL);
+    Py_DECREF(capsule);
+    return failed;
+}
+
+/* Lets other greenlets run until the wait is over, or its time is up. */
+static int wait_in_turns(struct visit *visit, const struct sr_call *call, enum awaited awaited)
+{
+    struct turn turn = {0};
+    int64_t deadline = visit->timeout.deadline;
+    while (sr_os_now() < deadline) {
+        Endpoint *seat = &visit->seat->endpoint;
+        int failed = call
+                         ? await_reply(visit, call)
+                         : turn_pass(&turn, (PyObject *)seat->segment, &seat->core->bell, deadline);
+        if (failed || (!is_ours(visit) && visit_check(visit)))
+            return -1;
+        if (is_over(visit, call, awaited))
+            break;
+        if (visit_check(visit))
+            return -1;
+        int status = call_poll_channel(visit->core);
+        if (is_over(visit, call, awaited))
+            break;
+        if (status)
+            return failure(visit, status);
+    }
+    return 0;
+}
+
 /* What has come is delivered even if the client has been closed since: close() waited for it. */
 int call_wait(struct visit *visit, const struct sr_call *call, enum awaited awaited)
 {
@@ -89,6 +152,12 @@ int call_wait(struct visit *visit, const struct sr_call *call, enum awaited awai
         return 0;
     if (!timeout->deadline)
         timeout->deadline = sr_deadline(timeout->seconds);
+    if (waits_in_turns(timeout)) {
+        if (wait_in_turns(visit, call, awaited))
+            return -1;
+        if (is_over(visit, call, awaited))
+            return 0;
+    }
     sr_waiter_begin(&waiter, visit->core, call);
     while (status <= SHM_RING_OK) {
         if (PyErr_CheckSignals() || (!is_ours(visit) && visit_check(visit)))
@@ -205,7 +274,7 @@ static int fill(struct visit *visit, struct sr_call *call, struct sr_request_hea
     call->sharer = &visit->client->sharer;
     call->blocking = delivery == BLOCKING;
     sr_call_send(visit->core, call);
-    if (delivery != STAGED || is_half_a_burst(visit->core))
+    if ((delivery != STAGED && delivery != IN_TURN) || is_half_a_burst(visit->core))
         sr_client_publish(visit->core);
     else
         sr_client_publish_later(visit->core);

@@ -10,7 +10,8 @@ PyObject *request_of(Codec *codec, PyObject *args, PyObject *keywords);
 enum delivery {
     BLOCKING, /* the thread waits for its reply at once */
     SUBMITTED,
-    STAGED, /* by an event loop: it may not wait, and is published later */
+    STAGED,  /* by an event loop: it may not wait, and is published later */
+    IN_TURN, /* by a greenlet, which waits for its reply: its scheduler publishes it */
 };
 
 /* Ends the request that a client with state or params has in flight, or raises. It is called only
@@ -28,6 +29,12 @@ enum awaited {
     ALL_REPLIES, /* the visit's client, or without one the seat, has no unanswered request */
 };
 int call_wait(struct visit *visit, const struct sr_call *call, enum awaited awaited);
+
+/* Publishes, and without waiting says whether the channel has a reason to fail all that is open. */
+int call_poll_channel(struct sr_client *c);
+
+/* For the capsule that a scheduler was given: whether its greenlet has to go on waiting. */
+bool call_is_still_awaited(const struct sr_client *c, PyObject *capsule);
 
 /* Waits for ALL_REPLIES. A timeout or the channel's end is no error: the calls will meet those. */
 int call_wait_for_all(struct visit *visit);

@@ -3,6 +3,7 @@
 #include "pending.h"
 
 #include "../../channel/closing.h"
+#include "../endpoint/turns.h"
 
 static PyObject *leave(struct visit *visit, PyObject *result)
 {
@@ -25,11 +26,9 @@ static PyObject *pump(ClientSeat *seat, PyObject *Py_UNUSED(ignored))
 {
     struct visit visit = {.timeout.seconds = -1};
     if (!visit_seat(&visit, seat)) {
-        while (call_wait(&visit, NULL, EMPTY_QUEUE) && may_get_a_batcher(&visit)) {
-            Py_BEGIN_ALLOW_THREADS
-            sr_os_nap(50 * SR_MS);
-            Py_END_ALLOW_THREADS
-        }
+        while (call_wait(&visit, NULL, EMPTY_QUEUE) && may_get_a_batcher(&visit))
+            if (pause_for(50 * SR_MS))
+                break;
         sr_client_drop_queued(visit.core, NULL);
         seat->pumping = false;
         visit_exit(&visit);
@@ -38,25 +37,12 @@ static PyObject *pump(ClientSeat *seat, PyObject *Py_UNUSED(ignored))
     return Py_NewRef(Py_None);
 }
 
-/* Publishes, and without waiting says whether the channel has a reason to fail all that is open. */
-static int poll_channel(struct sr_client *c)
-{
-    struct sr_waiter waiter;
-    sr_waiter_begin(&waiter, c, NULL);
-    int status = sr_waiter_aim(&waiter);
-    if (!status)
-        status = sr_waiter_wait(&waiter, 0);
-    sr_waiter_end(&waiter);
-    sr_client_publish(c);
-    return status == SHM_RING_TIMEOUT ? SHM_RING_OK : status;
-}
-
 static PyObject *poll_seat(ClientSeat *seat, PyObject *Py_UNUSED(ignored))
 {
     struct visit visit = {0};
     if (visit_seat(&visit, seat))
         return NULL;
-    if (endpoint_status(&seat->endpoint, poll_channel(visit.core)))
+    if (endpoint_status(&seat->endpoint, call_poll_channel(visit.core)))
         return leave(&visit, NULL);
     const struct sr_queued *first = visit.core->first_queued;
     while (first && first->early)
@@ -67,6 +53,8 @@ static PyObject *poll_seat(ClientSeat *seat, PyObject *Py_UNUSED(ignored))
 
 static bool must_wait(const ClientSeat *seat, PyObject *object)
 {
+    if (PyCapsule_CheckExact(object))
+        return is_seated(&seat->endpoint) && call_is_still_awaited(seat_core(seat), object);
     const Pending *pending = (Pending *)object;
     return PyObject_TypeCheck(object, pending_type) && pending->seat == seat &&
            is_seated(&seat->endpoint) && !sr_call_is_answered(seat_core(seat), &pending->call);

@@ -1,5 +1,7 @@
 #include "endpoint.h"
 
+#include "turns.h"
+
 void endpoint_free_seat(Endpoint *self)
 {
     if (self->core)
@@ -113,6 +115,17 @@ int endpoint_wait(Endpoint *self, wait_step step, uint64_t amount, struct timeou
 {
     if (!timeout->deadline)
         timeout->deadline = sr_deadline(timeout->seconds);
+    struct turn turn = {0};
+    for (bool in_turns = waits_in_turns(timeout); in_turns && sr_os_now() < timeout->deadline;) {
+        if (PyErr_CheckSignals() || endpoint_check(self))
+            return -1;
+        int status = step(self->core, amount, POLL);
+        if (status != SHM_RING_TIMEOUT && status != SR_AGAIN)
+            return endpoint_status(self, status);
+        int64_t until = status == SR_AGAIN ? sr_os_now() + 200 * SR_US : timeout->deadline;
+        if (turn_pass(&turn, (PyObject *)self->segment, &self->core->bell, until))
+            return -1;
+    }
     for (;;) {
         /* Before the first step too: in list(consumer), nothing else looks between short waits. */
         if (PyErr_CheckSignals() || endpoint_check(self))

@@ -95,7 +95,8 @@ static inline int endpoint_status(Endpoint *self, int status)
     return status ? -1 : 0;
 }
 
-/* Repeats one of the core's waits without the GIL, answering signals in between. */
+/* Repeats one of the core's waits without the GIL, answering signals in between. Where
+ * greenlets take turns the deadline is POLL, and SR_AGAIN asks for the next poll to come soon. */
 typedef int (*wait_step)(struct sr_endpoint *core, uint64_t amount, int64_t deadline);
 int endpoint_wait(Endpoint *self, wait_step step, uint64_t amount, struct timeout *timeout);
 

@@ -2,13 +2,16 @@
  * loop. It runs no Python code, and touches no endpoint: it only sleeps on their futex words.
  *
  * A word that has fired stays in the thread's sleep, since nobody rings it until the next
- * announcement. So arming it again takes no system call. */
+ * announcement. So arming it again takes no system call.
+ *
+ * A scheduler that has no descriptors to wait for sleeps on the words itself, with sleep_on(). */
 #include "../binding.h"
 
 #include <pthread.h>
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 /* futex_waitv, of Linux 5.16, which the headers of a wheel's build machine may not have. */
@@ -61,6 +64,19 @@ static unsigned look(Watcher *self, struct awaited_word *words, bool *fired)
     return count;
 }
 
+/* Where the kernel lacks the call, this sleeps on the last word, and the caller polls the others.
+ */
+static void sleep_on_words(const struct awaited_word *words, unsigned count, int64_t until)
+{
+    struct timespec time = {.tv_sec = until / (1000 * SR_MS), .tv_nsec = until % (1000 * SR_MS)};
+    if (syscall(SYSTEM_CALL, words, count, 0, until == SR_NEVER ? NULL : &time, CLOCK_MONOTONIC) <
+            0 &&
+        (errno == ENOSYS || errno == EPERM))
+        sr_os_futex_wait((_Atomic uint32_t *)(uintptr_t)words[count - 1].address,
+                         (uint32_t)words[count - 1].value, UINT32_MAX,
+                         (int64_t)sr_min(until, sr_os_now() + 2 * SR_MS));
+}
+
 static void *watch(void *argument)
 {
     Watcher *self = argument;
@@ -74,11 +90,7 @@ static void *watch(void *argument)
             return NULL;
         if (fired)
             eventfd_write(self->fd, 1);
-        /* Where the kernel lacks the call, sleep on the last word, and poll the others. */
-        if (syscall(SYSTEM_CALL, words, count, 0, NULL, 0) < 0 &&
-            (errno == ENOSYS || errno == EPERM))
-            sr_os_futex_wait((_Atomic uint32_t *)(uintptr_t)words[count - 1].address,
-                             (uint32_t)words[count - 1].value, UINT32_MAX, sr_os_now() + 2 * SR_MS);
+        sleep_on_words(words, count, SR_NEVER);
     }
 }
 
@@ -195,6 +207,46 @@ static PyType_Slot slots[] = {
 static PyType_Spec watcher_spec = {"shm_ring._core.Watcher", sizeof(Watcher), 0, Py_TPFLAGS_DEFAULT,
                                    slots};
 
+static int parse_word(PyObject *announced, struct awaited_word *word)
+{
+    PyObject *keeper;
+    unsigned long long address;
+    unsigned seen;
+    if (!PyArg_ParseTuple(announced, "OKI", &keeper, &address, &seen))
+        return -1;
+    *word = awaited((_Atomic uint32_t *)(uintptr_t)address, seen);
+    return 0;
+}
+
+static PyObject *has_rung(PyObject *Py_UNUSED(module), PyObject *announced)
+{
+    struct awaited_word word;
+    if (parse_word(announced, &word))
+        return NULL;
+    return PyBool_FromLong(atomic_load((_Atomic uint32_t *)(uintptr_t)word.address) != word.value);
+}
+
+/* The first word is the one that matters most, so it goes last. */
+static PyObject *sleep_on(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *list;
+    double seconds;
+    struct awaited_word words[MOST_WORDS];
+    if (!PyArg_ParseTuple(args, "O!d", &PyList_Type, &list, &seconds))
+        return NULL;
+    unsigned count = (unsigned)sr_min(PyList_Size(list), MOST_WORDS);
+    for (unsigned i = 0; i < count; i++)
+        if (parse_word(PyList_GetItem(list, i), &words[count - 1 - i]))
+            return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (count)
+        sleep_on_words(words, count, sr_deadline(seconds));
+    else
+        sr_os_nap((int64_t)(seconds * 1e9));
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *sleep_bound(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     return PyFloat_FromDouble((double)sr_sleep_bound / 1e9);
@@ -211,6 +263,8 @@ static PyObject *timeout_seconds(PyObject *Py_UNUSED(module), PyObject *value)
 bool add_watcher(PyObject *module)
 {
     static PyMethodDef functions[] = {{"sleep_bound", sleep_bound, METH_NOARGS, NULL},
+                                      {"has_rung", has_rung, METH_O, NULL},
+                                      {"sleep_on", sleep_on, METH_VARARGS, NULL},
                                       {"parse_timeout", timeout_seconds, METH_O, NULL},
                                       {0}};
     return add_type(module, &watcher_spec, NULL) && !PyModule_AddFunctions(module, functions) &&

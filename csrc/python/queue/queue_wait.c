@@ -1,6 +1,8 @@
 /* What a Queue's methods begin with: finding its attachment, and waiting on it. */
 #include "queue.h"
 
+#include "../endpoint/turns.h"
+
 static PyObject *raise_closed(Queue *self)
 {
     return PyErr_Format(PyExc_ValueError, "Queue %R is closed", self);
@@ -54,6 +56,8 @@ int queue_await(Queue *self, enum sr_queue_event event, struct timeout *timeout)
     waiter.endpoint.backoff = attachment->backoffs[event];
     if (!timeout->deadline)
         timeout->deadline = sr_deadline(timeout->seconds);
+    struct turn turn = {0};
+    bool in_turns = waits_in_turns(timeout);
     int status = SR_AGAIN;
     while (status == SR_AGAIN) {
         if (PyErr_CheckSignals() || (event != SR_QUEUE_DONE && !queue_attachment(self)))
@@ -61,6 +65,13 @@ int queue_await(Queue *self, enum sr_queue_event event, struct timeout *timeout)
         if (event == SR_QUEUE_ITEM && Py_SIZE(attachment_undelivered(attachment)))
             return 0;
         sr_queue_tidy(attachment->core);
+        if (in_turns && sr_os_now() < timeout->deadline) {
+            if (!sr_queue_wait(&waiter, POLL))
+                return 0;
+            if (turn_pass(&turn, (PyObject *)attachment, &waiter.endpoint.bell, timeout->deadline))
+                return -1;
+            continue;
+        }
         PyThreadState *thread = timeout->seconds == 0 ? NULL : PyEval_SaveThread();
         status = sr_queue_wait(&waiter, timeout->deadline);
         if (thread)

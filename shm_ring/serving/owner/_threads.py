@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -25,15 +26,20 @@ class _Connection(Connection):
         """Connection's own stays "open", so a later finalizer would close the descriptor again."""
         self.close()
 
+    def recv(self) -> Any:
+        """Under gevent both ends are greenlets, and only `poll` lets the other one run."""
+        self.poll(None)
+        return super().recv()
+
 
 class ThreadWorker:
     def __init__(
         self, source: Any, config: WorkerConfig, memfd: int, on_death: Callable[[str], None]
     ) -> None:
         near, far = socket.socketpair()
-        near.setblocking(True)
-        far.setblocking(True)
-        self._connection, far_end = _Connection(near.detach()), Connection(far.detach())
+        for end in near, far:  # not `setblocking`, which gevent only pretends to do
+            os.set_blocking(end.fileno(), True)
+        self._connection, far_end = _Connection(near.detach()), _Connection(far.detach())
         self.pid = os.getpid()
         self._thread = threading.Thread(
             target=_work_in_thread,
@@ -97,6 +103,8 @@ def _end_threads() -> None:
     deadline = time.monotonic() + _LONGEST_KERNEL
     for thread in filter(threading.Thread.is_alive, list(_threads)):
         identity = thread.ident or 0
+        if identity not in sys._current_frames():  # gevent has made it a greenlet
+            continue
         clock, used = time.pthread_getcpuclockid(identity), -1.0
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(identity), ctypes.py_object(SystemExit)

@@ -73,7 +73,7 @@ class Sender:
             self._core.check_batchers(None if left == math.inf else left)
             if not left:
                 raise Timeout(f"the update {fate}: a batcher or another sender took too long")
-            time.sleep(min((time.monotonic() - began) / 32 + 20e-6, 0.02, left))
+            _core.pause(min((time.monotonic() - began) / 32 + 20e-6, 0.02, left))
 
     def _raise_failure(self) -> None:
         for misfit, error in self._store.outcomes[["misfit", "error"]].tolist():
