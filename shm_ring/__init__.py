@@ -44,6 +44,9 @@ from ._transport.ring import Consumer, Producer, Ring
 _LAZY = {
     "serve": ".serving.owner._serve",
     "Server": ".serving.owner._server",
+    "share": ".sharing._share",
+    "attach_model": ".sharing._share",
+    "stats": ".sharing._share",
     "Args": "._records.example",
     "Ragged": "._records.example",
     "Queue": "._queue",
@@ -56,6 +59,7 @@ if _TYPE_CHECKING:
     from ._records.example import Args, Ragged
     from .serving.owner._serve import serve
     from .serving.owner._server import Server
+    from .sharing._share import attach_model, share, stats
 
     __version__: str
 else:
@@ -100,8 +104,11 @@ __all__ = [
     "Server",
     "SpecError",
     "Timeout",
+    "attach_model",
     "get_context",
     "get_include",
     "get_sources",
     "serve",
+    "share",
+    "stats",
 ]

@@ -126,6 +126,7 @@ def create(
     fields: list[tuple[Any, ...]],  # as Field, without the offset
     text: bytes,
     restartable: bool = False,
+    slots: int = 0,
     /,
 ) -> Segment: ...
 def attach(name: str, /) -> Segment: ...

@@ -19,7 +19,7 @@ PYTHON_LAYERS = [
     "_transport",
     "capi _queue",
     "serving vector",
-    "sb3",
+    "sb3 sharing",
     "__init__",
     "bench",
     "cli",
@@ -34,7 +34,7 @@ SERVING_LAYERS = [
 PUBLIC = """
     Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Misuse NoSeat
     PeerDied Pending Producer Queue Ragged RemoteError Ring SegmentError Server SpecError Timeout
-    get_context get_include get_sources serve
+    attach_model get_context get_include get_sources serve share stats
 """
 
 
@@ -142,7 +142,9 @@ def test_the_python_layers():
 def test_the_public_names():
     assert sorted(shm_ring.__all__) == PUBLIC.split()
     shown = {name for name in dir(shm_ring) if not name.startswith("_")}
-    assert shown - {"bench", "capi", "cli", "sb3", "serving", "vector"} == set(PUBLIC.split())
+    assert shown - {"bench", "capi", "cli", "sb3", "serving", "sharing", "vector"} == set(
+        PUBLIC.split()
+    )
     assert [name for name in dir(shm_ring.Server) if not name.startswith("_")] == [
         *("client", "close", "name", "pids", "stats", "update")
     ]

@@ -192,6 +192,8 @@ static uint64_t payload_room(const struct sr_record *record, uint64_t rows)
 
 static uint32_t count_slots(const struct sr_geometry *g)
 {
+    if (g->plan.slots && !g->stateful)
+        return (uint32_t)sr_min(g->plan.slots, SR_MAX_SLOTS);
     uint64_t by_memory = sr_min(SR_LANE_BUDGET / g->slot_bytes, SR_MAX_SLOTS);
     uint64_t by_addresses =
         sr_min(ADDRESS_BUDGET / g->plan.lanes / g->slot_bytes, ENOUGH_LARGE_SLOTS);

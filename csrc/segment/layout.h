@@ -57,12 +57,12 @@ struct sr_plan {
     uint32_t method_fields;    /* in all; each says whose it is */
     uint32_t text_bytes;       /* JSON for Python: how the fields nest */
     uint32_t page_bytes;
-    uint32_t unused;
+    uint32_t slots;       /* of a client's lane, or 0 for as many as suit their size */
     uint64_t capacity;    /* of a ring's lane, in records or bytes */
     uint64_t store_bytes; /* where a server's weights travel; allocated on use */
 };
 
-_Static_assert(sizeof(struct sr_plan) == offsetof(struct sr_plan, unused) + 4 + 2 * 8,
+_Static_assert(sizeof(struct sr_plan) == offsetof(struct sr_plan, slots) + 4 + 2 * 8,
                "the checksum would read padding, which a copy need not keep");
 
 enum sr_ragged { SR_FIXED, SR_RAGGED_ARRAY, SR_RAGGED_STR, SR_RAGGED_BYTES, SR_RAGGED_KINDS };

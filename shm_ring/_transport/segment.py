@@ -238,6 +238,7 @@ def create(
     store_bytes: int = 0,
     methods: Mapping[str, tuple[Spec, Spec]] | None = None,
     restartable: bool = False,
+    slots: int = 0,
 ) -> Segment:
     """Create a segment. A ValueError says that it would be past the limits."""
     chosen = f"{os.getpid()}-{os.urandom(6).hex()}" if name is None else name
@@ -248,14 +249,14 @@ def create(
     text = json.dumps([*(spec and spec.tree for spec in sides), list(methods or ())]).encode()
     _sweep()
     _exit.ensure(_release_all, _exit.Step.RELEASE_SEGMENTS)
-    plan = kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text, restartable
+    plan = kind, lanes, readers, rows, capacity, store_bytes, counts, fields, text
     try:
-        core = _core.create(chosen, *plan)
+        core = _core.create(chosen, *plan, restartable, slots)
     except SegmentError as error:
         if error.errno != errno.ENOSPC:
             raise
         _sweep.now()
-        core = _core.create(chosen, *plan)
+        core = _core.create(chosen, *plan, restartable, slots)
     segment = Segment(chosen, core)
     segment._creator_pid = os.getpid()
     _share(segment)

@@ -17,27 +17,27 @@ class Method(NamedTuple):
 class WorkerConfig(NamedTuple):
     """All that one batcher needs beside the model."""
 
-    index: int  # type: ignore[assignment]
     backend: str
     device: str
-    source: Literal["module", "function", "factory"]
+    source: Literal["module", "function", "factory", "job"]  # the last makes a `Job`
     methods: list[Method]
-    state: Example | None
-    params: Example | None
-    positions: int  # how many rows its clients can have between them
-    max_batch: int | None
-    max_wait: float | None
-    cuda_graphs: bool
-    seed: int | None
-    build_seed: int | None  # what batchers build with, so that a factory gives them equals
-    threads: int
-    eval: bool
-    in_process: bool
-    restart: bool
-    check_batching: bool
-    makes_up_probes: bool  # or else the check waits for real requests
-    caller: int  # the thread that waits in `serve`
     settings: dict[str, Any]  # the owner's, of the back end's library
+    index: int = 0  # type: ignore[assignment]
+    state: Example | None = None
+    params: Example | None = None
+    positions: int = 0  # how many rows its clients can have between them
+    max_batch: int | None = None
+    max_wait: float | None = None
+    cuda_graphs: bool = False
+    seed: int | None = None
+    build_seed: int | None = None  # what batchers build with, so that a factory gives them equals
+    threads: int = 1
+    eval: bool = True
+    in_process: bool = False
+    restart: bool = False
+    check_batching: bool = False
+    makes_up_probes: bool = True  # or else the check waits for real requests
+    caller: int = 0  # the thread that waits in `serve`
 
 
 class Weight(NamedTuple):

@@ -163,7 +163,7 @@ def test_one_more_call_gets_graphs_and_those_of_the_others_stay(monkeypatch):
         warm(backend, made, calls[:1], max_batch)
         before = dict(made[0].graphs)
         for stage in made:
-            stage.add(calls[1:])
+            stage.add(calls[1:], max_batch)
         warm(backend, made, calls[1:], max_batch)
         kept.extend(made[0].graphs[key] is graph for key, graph in before.items())
         return made

@@ -78,6 +78,10 @@ def _device(tensor):
     return tensor.device if index is None else torch.device("cuda", index)
 
 
+def _cuda(tensor, device=None, **more):
+    return _move(tensor, _index("cuda" if device is None else device), **more)
+
+
 def _pin(tensor):
     pinned = tensor.clone()
     place(storage_of(pinned), None)
@@ -98,7 +102,7 @@ _METHODS = {
     Tensor.pin_memory: _pin,
     Tensor.to: _to,
     Tensor.cpu: lambda tensor: _move(tensor, None),
-    Tensor.cuda: lambda tensor, device="cuda", **more: _move(tensor, _index(device), **more),
+    Tensor.cuda: _cuda,
     Tensor.numpy: _numpy,
     Tensor.__array__: lambda tensor, *args, **more: _numpy(tensor).__array__(*args, **more),
     Tensor.tolist: lambda tensor: _move(tensor.detach(), None).tolist(),

@@ -63,9 +63,9 @@ static PyObject *create(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *counts, *list;
     Py_ssize_t text_bytes;
     unsigned long long capacity, store_bytes;
-    if (!PyArg_ParseTuple(args, "sIIIIKKO!O!y#|I", &name, &plan.kind, &plan.lanes, &plan.readers,
+    if (!PyArg_ParseTuple(args, "sIIIIKKO!O!y#|II", &name, &plan.kind, &plan.lanes, &plan.readers,
                           &plan.rows, &capacity, &store_bytes, &PyTuple_Type, &counts, &PyList_Type,
-                          &list, &text, &text_bytes, &plan.restartable) ||
+                          &list, &text, &text_bytes, &plan.restartable, &plan.slots) ||
         parse_counts(counts, &plan))
         return NULL;
     plan.capacity = capacity;

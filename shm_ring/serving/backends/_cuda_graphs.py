@@ -37,11 +37,15 @@ class GraphStage(CudaStage):
         super().__init__(*arguments)
         self.graphs: Graphs = {}
 
+    def remove(self, call: Call) -> None:
+        super().remove(call)
+        self.graphs = {key: graph for key, graph in self.graphs.items() if key[0] is not call}
+
     def capture(self, calls: list[Call], into: GraphSet) -> Graphs:
         return {
             (call, size, length): self._capture(call, size, length, into)
             for call in calls
-            for size, length in padded_shapes(call, self._max_batch)
+            for size, length in padded_shapes(call, self.buffers[call].max_batch)
         }
 
     def _capture(self, call: Call, size: int, length: int, into: GraphSet) -> Graph:
@@ -70,7 +74,7 @@ class GraphStage(CudaStage):
         return Graph(graph, packing, [(reply, output.copy()) for reply, output in constants])
 
     def upload(self, call: Call, rows: int, length: int, texts: Sequence[Any]) -> None:
-        self._graph = self.graphs[call, bucket(rows, self._max_batch), length]
+        self._graph = self.graphs[call, bucket(rows, self.buffers[call].max_batch), length]
         self._send(self._graph.packing, rows)
         torch.cuda.set_stream(self._compute)
 

@@ -76,7 +76,7 @@ class Buffers:
     """The largest field is gathered straight into pinned memory, and the rest move in behind it."""
 
     def __init__(self, calls: list[Call], max_batch: int, device: Any, cost: CopyCost) -> None:
-        self._cost = cost
+        self.max_batch, self._cost = max_batch, cost
         self._order = {
             call: sorted(
                 (i for i, field in enumerate(call.inputs) if not field.is_text),
@@ -152,17 +152,22 @@ class CudaStage:
         compute: torch.cuda.Stream,
         cost: CopyCost,
     ) -> None:
-        self._max_batch, self._stream, self._compute = max_batch, stream, compute
-        self._cost = cost
+        self._stream, self._compute, self._cost = stream, compute, cost
         self.buffers: dict[Call, Buffers] = {}
-        self.add(calls)
+        if calls:
+            self.add(calls, max_batch)
         self._packing_of = functools.lru_cache(1024)(Buffers.packing)
         self._uploaded, self._downloaded = torch.cuda.Event(), torch.cuda.Event()
 
-    def add(self, calls: list[Call]) -> None:
-        """Make buffers that these calls share. Those of earlier calls stay where they are."""
-        buffers = Buffers(calls, self._max_batch, self._stream.device, self._cost)
+    def add(self, calls: list[Call], max_batch: int) -> None:
+        """These calls share one set of buffers."""
+        buffers = Buffers(calls, max_batch, self._stream.device, self._cost)
         self.buffers.update(dict.fromkeys(calls, buffers))
+
+    def remove(self, call: Call) -> None:
+        del self.buffers[call]
+        self._packing_of.cache_clear()
+        vars(self).pop("_call", None)
 
     def columns(self, call: Call) -> list[Array | None]:
         return self.buffers[call].gathered[call]

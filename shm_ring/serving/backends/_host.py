@@ -64,14 +64,21 @@ class HostStage:
 
     def __init__(self, calls: list[Call], max_batch: int, pads: bool) -> None:
         self._max_batch, self._pads = max_batch, pads
-        self._memory = {
-            call: [
+        self._memory: dict[Call, list[Array | None]] = {}
+        self._heads = functools.lru_cache(1024)(functools.partial(_heads, self._memory))
+        self.add(calls, max_batch)
+
+    def add(self, calls: list[Call], max_batch: int) -> None:
+        for call in calls:
+            self._memory[call] = [
                 None if field.is_text else np.empty(room_for(field, max_batch), np.uint8)
                 for field in call.inputs
             ]
-            for call in calls
-        }
-        self._heads = functools.lru_cache(1024)(functools.partial(_heads, self._memory))
+
+    def remove(self, call: Call) -> None:
+        del self._memory[call]
+        self._heads.cache_clear()
+        vars(self).pop("_batch", None)
 
     def columns(self, call: Call) -> list[Array | None]:
         return self._memory[call]

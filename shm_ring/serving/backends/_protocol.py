@@ -77,6 +77,12 @@ class Stage(Protocol):
     is_serial: bool
     copy_ns: int  # what the batch's copies to and from the device take
 
+    def add(self, calls: list[Call], max_batch: int) -> None:
+        """Make buffers for more calls. Those of earlier calls stay where they are."""
+
+    def remove(self, call: Call) -> None:
+        """Let go of everything that refers to the call."""
+
     def columns(self, call: Call) -> list[Array | None]:
         """Return flat memory for each of the call's inputs, or None for text."""
 

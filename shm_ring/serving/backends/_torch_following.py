@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from ..._records.convert import Array
-from ._torch_private import writes_to
+from ._torch_private import storage_id, writes_to
 from ._torch_shared import SharedTensor
 
 _SAMPLED_WORDS, _LEAST_SAMPLES = 2048, 8  # in all, and for each tensor
@@ -46,7 +46,7 @@ class Follower:
 
     def __init__(self) -> None:
         self._tensors: list[_Followed] = []
-        self._mappings: dict[tuple[str, bool], torch.UntypedStorage] = {}
+        self._mappings: dict[tuple[Any, bool], torch.UntypedStorage] = {}
         self._is_held = False
 
     def add(self, source: SharedTensor, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
@@ -60,23 +60,27 @@ class Follower:
         return own
 
     def _mapping(self, source: SharedTensor, is_own: bool) -> torch.UntypedStorage:
-        if (source.path, is_own) not in self._mappings:
-            self._mappings[source.path, is_own] = source.map(shared=False)
-        return self._mappings[source.path, is_own]
+        if (source.file, is_own) not in self._mappings:
+            self._mappings[source.file, is_own] = source.map(shared=False)
+        return self._mappings[source.file, is_own]
 
     def start(self, device: torch.device, loads: SharedTensor | None) -> None:
-        """Move the tensors to the device. `loads` counts writes that must be seen at once."""
+        """Move the tensors to the device. `loads` counts writes that must be seen at once.
+
+        After more have been added, it is called again.
+        """
+        was_started = hasattr(self, "_samples")
         self._is_copy = device.type != "cpu"
         watched = [each.shared for each in self._tensors]
         if loads:
             watched.append(loads.view_of(loads.map(shared=False)))
-        self._samples = _Samples(watched)
+        self._samples = Samples(watched)
         self._seen = self._samples.read()
         for each in self._tensors if self._is_copy else ():
             each.own.data = each.own.data.to(device)
         self._unsettled: set[int] = set()
         self._settled_at = self._resting_until = 0.0
-        self._sweep_at = time.monotonic() + _SWEEP_INTERVAL
+        self._sweep_at = 0.0 if was_started else time.monotonic() + _SWEEP_INTERVAL
 
     def is_behind(self) -> bool:
         now = time.monotonic()
@@ -107,7 +111,7 @@ class Follower:
     def _refresh(self, each: _Followed, is_sweep: bool) -> None:
         if self._is_copy:
             each.own.data.copy_(each.shared)
-        elif is_sweep or _Samples([each.own]).read() != _Samples([each.shared]).read():
+        elif is_sweep or Samples([each.own]).read() != Samples([each.shared]).read():
             self._drop_own_pages(each)
         each.version = writes_to(each.own)
 
@@ -119,7 +123,7 @@ class Follower:
 
     def _is_mapped(self, storage: torch.UntypedStorage) -> bool:
         """It is not, on a GPU or if the model has rebound its tensor."""
-        return any(storage is mapping for mapping in self._mappings.values())
+        return any(storage.data_ptr() == mapping.data_ptr() for mapping in self._mappings.values())
 
     @contextlib.contextmanager
     def held_still(self, budget: float) -> Iterator[None]:
@@ -147,10 +151,10 @@ class Follower:
         for each in self._tensors:
             own, storage = each.own, each.own.untyped_storage()
             if self._is_mapped(storage):
-                if id(storage) not in copies:
-                    copies[id(storage)] = storage.clone()
+                if storage_id(own) not in copies:
+                    copies[storage_id(own)] = storage.clone()
                 layout = own.storage_offset(), own.shape, own.stride()
-                own.data = own.new_empty(0).set_(copies[id(storage)], *layout)
+                own.data = own.new_empty(0).set_(copies[storage_id(own)], *layout)
         self._tensors.clear()
         self._mappings.clear()
 
@@ -176,7 +180,7 @@ def _memory_at(address: int, count: int, dtype: Any) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-class _Samples:
+class Samples:
     """Words that are spread over some tensors, and can all be read in one call of NumPy's."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._objects import reachable
-from ._torch_private import OperatorMode, named_arguments
+from ._torch_private import OperatorMode, named_arguments, operator_name
 
 _TF32_EPSILON = 2.0**-10
 
@@ -42,7 +42,7 @@ class _Precision(OperatorMode):
         self._matmul_is_coarse = settings.get("get_float32_matmul_precision") != "highest"
 
     def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        result, name = operator(*args, **kwargs), operator.overloadpacket.__name__
+        result, name = operator(*args, **kwargs), operator_name(operator)
         for tensor in tensors_in(result):
             if tensor.is_floating_point():
                 self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
@@ -62,7 +62,7 @@ class DeviceGuard(OperatorMode):
     """Raises an ordinary error where a GPU would assert, which would ruin the process for it."""
 
     def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        check = _CHECKS.get(operator.overloadpacket.__name__.rstrip("_"))
+        check = _CHECKS.get(operator_name(operator))
         if check:
             check(named_arguments(operator, args, kwargs))
         return operator(*args, **kwargs)

@@ -13,12 +13,14 @@ from torch import nn
 from ..._process.linux import descriptor_path
 from .._objects import reachable
 from . import _torch_private
+from ._torch_private import storage_id
 
 
 class SharedTensor(NamedTuple):
     """How any process of this user can map a tensor, while the one that described it holds it."""
 
     path: str
+    file: tuple[int, int]  # its device and inode, which are the same in every process
     file_bytes: int
     dtype: torch.dtype
     offset: int  # in elements, from the start of the file
@@ -43,8 +45,13 @@ def describe(tensor: Any) -> SharedTensor | None:
     if not (found := _torch_private.file_of(storage)):
         return None
     file, start = found
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return None
     return SharedTensor(
         descriptor_path(file, os.getpid()) if isinstance(file, int) else os.path.abspath(file),
+        (status.st_dev, status.st_ino),
         start + storage.nbytes(),
         tensor.dtype,
         start // tensor.element_size() + int(tensor.storage_offset()),
@@ -58,13 +65,13 @@ class SharedModel:
 
     def __init__(self, model: Any, modules: list[nn.Module], tensors: list[torch.Tensor]) -> None:
         self.model, self._modules = model, modules
-        self._storages = {id(each): each for each in (t.untyped_storage() for t in tensors)}
+        self._storages = {storage_id(tensor): tensor.untyped_storage() for tensor in tensors}
         self.loads: LoadCounter | None = None
 
     def source_of(self, tensor: Any) -> SharedTensor | None:
         """Describe a tensor that is to be followed, which is any view of a shared weight."""
         source = describe(tensor)
-        return source if source and id(tensor.untyped_storage()) in self._storages else None
+        return source if source and storage_id(tensor) in self._storages else None
 
     def count_loads(self) -> None:
         """A batcher on a GPU must be told of a load, which may change none of its samples."""
@@ -101,7 +108,7 @@ def _is_all_shared(module: nn.Module) -> bool:
 class LoadCounter:
     """A word of shared memory that changes with each `load_state_dict` of the modules watched."""
 
-    def __init__(self, word: torch.Tensor) -> None:
+    def __init__(self, word: Any) -> None:
         self.word = word
 
     def __call__(self, *hook_arguments: Any) -> None:
@@ -111,8 +118,8 @@ class LoadCounter:
     def watch(self, modules: Iterable[nn.Module]) -> None:
         for part in _hookable(modules):
             hooks = _torch_private.load_hooks(part)
-            if not isinstance(hooks, _Hooks):
-                _torch_private.set_load_hooks(part, hooks := _Hooks(hooks))
+            if not isinstance(hooks, LoadHooks):
+                _torch_private.set_load_hooks(part, hooks := LoadHooks(hooks))
             hooks[self] = self
 
     def unwatch(self, modules: Iterable[nn.Module]) -> None:
@@ -124,7 +131,7 @@ def _hookable(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [part for module in modules for part in module.modules() if _weights(part)]
 
 
-class _Hooks(collections.OrderedDict[Any, Any]):
+class LoadHooks(collections.OrderedDict[Any, Any]):
     """A module's load hooks. A copy or a pickle of it has only the user's own."""
 
     def __reduce__(self) -> tuple[Any, ...]:

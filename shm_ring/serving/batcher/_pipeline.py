@@ -3,17 +3,35 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..._objects.errors import describe
 from ..._records.convert import Array
 from ..._transport.batcher import Batcher
-from ..backends._protocol import Backend, Stage
-from ._forward import Forward
-from ._review import Review
+from ..backends._protocol import Backend, Call, Stage
+from ._state import ClientState
+
+
+class Served(Call, Protocol):
+    @property
+    def memory(self) -> ClientState | None: ...
+
+
+class Reviewer(Protocol):
+    """What must be done between gathering a batch and running it; see `Review`."""
+
+    def is_needed(self) -> bool: ...
+
+    def is_behind(self) -> bool: ...
+
+    def catch_up(self) -> bool: ...
+
+    def wants_rows(self, call: Any) -> bool: ...
+
+    def note(self, call: Any, gathered: Any, texts: Any, positions: Array, length: int) -> None: ...
 
 
 def _time_a_short_sleep() -> float:
@@ -29,20 +47,22 @@ def _time_a_short_sleep() -> float:
 class Station:
     """A stage, with what the loop knows of the batch in it."""
 
-    call: Forward
+    call: Served
     rows = length = 0
     started_at = 0.0  # or 0 while it waits for the other stage
 
-    def __init__(self, index: int, stage: Stage, calls: list[Forward], batcher: Batcher) -> None:
+    def __init__(self, index: int, stage: Stage, max_batch: int) -> None:
         self.index, self.stage = index, stage
-        self.positions = np.empty(batcher._max_batch, np.int64)
-        self.flags = np.zeros(batcher._max_batch, np.uint8)
+        self.positions = np.empty(max_batch, np.int64)
+        self.flags = np.zeros(max_batch, np.uint8)
         self.added: list[Array] = []
-        for call in calls:
-            columns: list[Any] = stage.columns(call)
-            requested = len(columns) - (len(call.memory.fields) if call.memory else 0)
-            batcher._bind(index, columns[:requested], self.positions, self.flags, call.number)
-            self.added += [column.view(np.int64) for column in columns[requested:]]
+
+    def bind(self, call: Served, batcher: Batcher) -> None:
+        """Have the call's requests gathered into the stage's buffers."""
+        columns: list[Any] = self.stage.columns(call)
+        requested = len(columns) - (len(call.memory.fields) if call.memory else 0)
+        batcher._bind(self.index, columns[:requested], self.positions, self.flags, call.number)
+        self.added += [column.view(np.int64) for column in columns[requested:]]
 
 
 class Pipeline:
@@ -52,23 +72,39 @@ class Pipeline:
         self,
         batcher: Batcher,
         backend: Backend,
-        calls: list[Forward],
+        calls: Sequence[Served],
         stages: list[Stage],
         update: Callable[[], None],
-        review: Review,
+        review: Reviewer,
     ) -> None:
-        self._review = review
-        self._batcher, self._backend, self._update = batcher, backend, update
+        self._batcher, self._backend, self._update, self._review = batcher, backend, update, review
         self._calls = {call.number: call for call in calls}
-        self._memory = calls[0].memory
-        varies = len(calls) > 1 or any(field.ragged for field in calls[0].inputs)
+        self._memory = calls[0].memory if calls else None
+        varies = len(calls) != 1 or any(field.ragged for field in calls[0].inputs)
         self._same = None if varies else (calls[0].number, 0, ())
-        self._free = [Station(i, stage, calls, batcher) for i, stage in enumerate(stages)]
+        self._free = [Station(i, stage, batcher._max_batch) for i, stage in enumerate(stages)]
+        for station in self._free:
+            for call in calls:
+                station.bind(call, batcher)
         self._in_place = None if varies or self._memory else stages[0].in_place(calls[0])
         self._busy: deque[Station] = deque()
         self._durations: dict[Any, float] = {}  # on the device, by call and rough size
         # With one stage, the model has finished when it returns, and there is nothing to wait for.
         self._short_sleep = _time_a_short_sleep() if len(stages) > 1 else 0.0
+
+    def add(self, call: Served, max_batch: int) -> None:
+        """For a pipeline that began with no calls. Like `remove`, it runs between batches."""
+        self._calls[call.number] = call
+        for station in self._free:
+            station.stage.add([call], max_batch)
+            station.bind(call, self._batcher)
+
+    def remove(self, call: Served) -> None:
+        del self._calls[call.number]
+        self._durations.clear()
+        for station in self._free:
+            station.stage.remove(call)
+            vars(station).pop("call", None)
 
     def run(self) -> None:
         """Serve until the channel ends, which raises `Closed` or `PeerDied`."""

@@ -1,11 +1,7 @@
 """A batcher's life, in a process or a thread: build the model, try it, join the channel, serve."""
 
 import contextlib
-import functools
-import os
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ... import _core
@@ -13,19 +9,12 @@ from ..._errors import Closed, PeerDied, RemoteError
 from ..._objects.errors import describe
 from ..._transport import segment as _segment
 from ..._transport.batcher import Batcher
+from ..._transport.segment import Segment
 from .._config import ChannelAddress, ModelSignature, Seated, WorkerConfig
 from ..backends._open import open_backend
-from ..backends._protocol import Backend, Call
-from ._batching import BatchingRules
-from ._forward import Forward
+from ..backends._protocol import Backend
+from ._model_job import ModelJob
 from ._pipeline import Pipeline
-from ._review import Review
-from ._state import ClientState
-from ._trials import Trials
-from ._updates import Updater, list_weights
-
-# The first check may take this long, and as long again as this many dry runs.
-_CHECK_SECONDS, _CHECK_DRY_RUNS = 10, 200
 
 
 class Link(Protocol):
@@ -34,6 +23,17 @@ class Link(Protocol):
     def send(self, message: Any, /) -> None: ...
 
     def recv(self) -> Any: ...
+
+
+class Job(Protocol):
+    """What a batcher runs: one model of `serve`, or the plans of shared models."""
+
+    signature: ModelSignature
+
+    def join(self, segment: Segment, address: ChannelAddress, memfd: int) -> None:
+        """Get ready, before the batcher takes its seat."""
+
+    def pipeline(self, batcher: Batcher) -> Pipeline: ...
 
 
 def work(link: Link, config: WorkerConfig, load: Callable[[Backend], Any], memfd: int) -> None:
@@ -59,17 +59,9 @@ def _start(
     memfd: int,
     stack: contextlib.ExitStack,
 ) -> Pipeline:
-    config = backend.config
-    model = backend.build(load(backend))
-    if not callable(model) and config.methods[0].number == 0:
-        raise TypeError(f"factory returned {type(model).__name__}, which is not callable")
-    memory = ClientState(backend) if config.state or config.params else None
-    trials = Trials(backend, model)
-    began = time.monotonic()
-    with trials.running():
-        calls = [Forward(backend, model, m, None if m.number else memory) for m in config.methods]
-    patience = _CHECK_SECONDS + _CHECK_DRY_RUNS * (time.monotonic() - began)
-    link.send(ModelSignature([call.reply for call in calls], *list_weights(backend, model)))
+    config, source = backend.config, load(backend)
+    job: Job = source(backend) if config.source == "job" else ModelJob(backend, source)
+    link.send(job.signature)
 
     address: ChannelAddress = link.recv()
     segment = _segment.attach(address.name)  # its own mapping, so as not to keep the owner's
@@ -78,40 +70,10 @@ def _start(
     if not config.in_process:
         _core.unlink_with_owner(segment.core)
         stack.callback(segment.core.unlink_if_orphaned)  # should the loop hear of it first
-    updater = Updater(backend, model, segment, memfd)
-    updater.publish() if address.equalise and not config.index else updater.catch_up()
+    job.join(segment, address, memfd)
     settings = config.index, config.max_batch, config.max_wait, config.cuda_graphs
     batcher = stack.enter_context(Batcher._on(segment, *settings))
-    updater.announce(batcher)
-    rules = BatchingRules(backend, model, trials, calls, segment, batcher)
-    with _ending_after(patience, config):
-        rules.adopt(rules.check())
-    plain = list[Call](calls)
-    stages = backend.stages(plain, batcher._max_batch)
-
-    def warm() -> None:
-        with trials.running(for_graphs=config.cuda_graphs):
-            backend.warm(stages, plain, batcher._max_batch)
-
-    if backend.needs_warming():
-        warm()
-    backend.synchronize()
-    if config.seed is not None:
-        backend.seed(config.seed + config.index)
-    apply = functools.partial(updater.apply, batcher, rules, warm if config.cuda_graphs else None)
-    pipeline = Pipeline(batcher, backend, calls, stages, apply, Review(backend, rules))
+    pipeline = job.pipeline(batcher)
     link.send(Seated(address.is_successor and batcher._inherit()))
     link.recv()
     return pipeline
-
-
-@contextlib.contextmanager
-def _ending_after(seconds: float, config: WorkerConfig) -> Iterator[None]:
-    """A model may hang on a probe. Its process then ends, and `serve` starts one with no probes."""
-    timer = threading.Timer(seconds, os._exit, (1,))
-    if config.check_batching and config.makes_up_probes and not config.in_process:
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -5,6 +5,7 @@ tests. All of it works on NumPy arrays, and knows a model only as a `Subject`.
 """
 
 from ._check import Finding, check_batching
+from ._compare import differ
 from ._probes import Probes, RealProbes, Row, are_equal, made_up_probes
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "Row",
     "are_equal",
     "check_batching",
+    "differ",
     "made_up_probes",
 ]

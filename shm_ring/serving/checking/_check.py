@@ -189,7 +189,7 @@ class _Check:
                 one, other = one[:, :length], other[:, :length]
             tolerance, allowed = _compare.last_digits(whole), 0
             if pair.may_round:
-                tolerance = max(tolerance, _compare.LEAST_TOLERANCE, 8 * precision)
+                tolerance = _compare.tolerance_for(whole, precision)
                 if precision > _compare.LEAST_TOLERANCE and _compare.is_discrete(whole):
                     allowed = max(1, one.size // 8)  # coarse rounding may turn a close choice
             if _compare.count_differences(one, other, tolerance, whole) > allowed:

@@ -48,3 +48,12 @@ def count_differences(expected: Array, actual: Array, tolerance: float, others: 
     usual = float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
     close = np.isclose(actual, expected, rtol=tolerance, atol=tolerance * usual, equal_nan=True)
     return int(np.count_nonzero(~close))
+
+
+def tolerance_for(values: Array, precision: float) -> float:
+    """Return the relative error to allow between other kernels of this machine epsilon."""
+    return max(last_digits(values), LEAST_TOLERANCE, 8 * precision)
+
+
+def differ(expected: Array, actual: Array, precision: float) -> bool:
+    return count_differences(expected, actual, tolerance_for(expected, precision), expected) > 0

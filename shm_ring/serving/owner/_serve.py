@@ -1,24 +1,20 @@
 """`serve`: checks its arguments, starts the batchers, and makes the channel between them."""
 
 import contextlib
-import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ... import _checks
-from ..._errors import PeerDied, SpecError
+from ..._errors import SpecError
 from ..._records.example import Example, read_example
-from ..._transport.channel import create_channel
-from ..._transport.segment import Segment
-from .._config import ChannelAddress, Method, ModelSignature, WorkerConfig
+from .._config import Method, WorkerConfig
 from .._objects import is_module
-from .._store import Manifest, head_bytes, write_head
 from ..backends import _open
 from ..backends._protocol import Library
-from ._group import WorkerGroup
 from ._server import Server
+from ._start import ChannelShape, DiedInCheck, start_server
 
 if TYPE_CHECKING:
     import torch
@@ -102,7 +98,6 @@ def serve(
         seed = _checks.count("seed", seed, 2**63 - 1, least=0)
     must_agree = len(devices) > 1 or bool(restart)
     config = WorkerConfig(
-        index=0,
         backend=backend,
         device="",
         source="factory" if model is None else "module" if is_module(model) else "function",
@@ -120,61 +115,21 @@ def serve(
         in_process=bool(in_process),
         restart=bool(restart),
         check_batching=bool(check_batching),
-        makes_up_probes=True,
         caller=threading.get_ident(),
         settings=library.settings(),
     )
     _check_combination(config)
     configs = [config._replace(index=i, device=each) for i, each in enumerate(devices)]
+    shape = ChannelShape(lanes, most_rows, name)
     with contextlib.ExitStack() as following:
         if model is not None:
             source = following.enter_context(library.follow(model, devices))
         try:
-            server = _start(source, library, configs, name, lanes, most_rows)
-        except _DiedInCheck:  # compiled code may crash or hang on values that no real request has
+            server = start_server(source, library, configs, shape)
+        except DiedInCheck:  # compiled code may crash or hang on values that no real request has
             configs = [each._replace(makes_up_probes=False) for each in configs]
-            server = _start(source, library, configs, name, lanes, most_rows)
+            server = start_server(source, library, configs, shape)
         server._attached().on_release.append(following.pop_all().close)
-    return server
-
-
-class _DiedInCheck(PeerDied):
-    """A batcher came through its dry runs, and died before it could serve."""
-
-
-def _start(
-    source: Any,
-    library: Library,
-    configs: list[WorkerConfig],
-    name: str | None,
-    clients: int,
-    rows: int,
-) -> Server:
-    config, workers, segment = configs[0], WorkerGroup(configs), None
-    try:
-        workers.start(source, library)
-        signature = workers.signature()
-        manifest = _manifest(config, signature, workers.memfd)
-        segment = _create(configs, signature, manifest, name, clients, rows)
-        write_head(segment, manifest)
-        is_built_anew = config.source == "factory" and (len(configs) > 1 or config.restart)
-        equalise = is_built_anew and bool(signature.weights)
-        try:
-            workers.seat(ChannelAddress(segment.name, segment.info.id, equalise))
-        except PeerDied as error:
-            if config.check_batching and config.makes_up_probes:
-                raise _DiedInCheck(*error.args) from error
-            raise
-        segment.on_release.append(workers.stop)
-        server = Server._on(segment)
-        server._is_creator, server._workers = True, workers
-    except BaseException:
-        try:
-            if segment:
-                segment.release()
-        finally:
-            workers.stop(grace=0)
-        raise
     return server
 
 
@@ -216,33 +171,3 @@ def _check_combination(config: WorkerConfig) -> None:
             raise TypeError(f"{argument}= needs an example with at least one argument")
         if given and argument in first.request.spec.keywords:
             raise SpecError(f"example: the keyword {argument!r} is taken by {argument}=")
-
-
-def _manifest(config: WorkerConfig, signature: ModelSignature, memfd: int) -> Manifest:
-    path, inode = f"/proc/{os.getpid()}/fd/{memfd}", os.fstat(memfd).st_ino
-    copies = 2 if config.restart else 1
-    return Manifest(config.backend, signature.weights, signature.has_loader, copies, path, inode)
-
-
-def _create(
-    configs: list[WorkerConfig],
-    signature: ModelSignature,
-    manifest: Manifest,
-    name: str | None,
-    clients: int,
-    rows: int,
-) -> Segment:
-    config = configs[0]
-    calls = zip(config.methods, signature.replies, strict=True)
-    methods = {method.name: (method.request.spec, reply) for method, reply in calls}
-    plain = methods.pop("", (None, None))
-    return create_channel(
-        name,
-        [*plain, *(each and each.spec for each in (config.state, config.params))],
-        clients,
-        rows,
-        methods=methods,
-        restartable=config.restart,
-        readers=len(configs),
-        store_bytes=head_bytes(manifest, len(configs)),
-    )

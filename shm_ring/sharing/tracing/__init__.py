@@ -1,0 +1,1 @@
+"""Running one call while noting all that it does. It knows nothing of batchers or processes."""
