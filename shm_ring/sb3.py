@@ -133,7 +133,7 @@ class VecEnv(vec_env.VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set an attribute on the outermost wrapper of these environments."""
-        self._apply(indices, setattr, attr_name, value)
+        self._apply(indices, _calls.set_outer_attr, attr_name, value, code=_worker.SET_ATTR)
 
     def env_method(
         self,
@@ -177,7 +177,7 @@ class VecEnv(vec_env.VecEnv):
         batch = self._batch.observations(task.pickled, ids, np.ndarray.copy)
         return OrderedDict(batch) if isinstance(batch, dict) else batch, infos
 
-    def _apply(self, indices: VecEnvIndices, *call: Any) -> list[Any]:
+    def _apply(self, indices: VecEnvIndices, *call: Any, code: int = _worker.APPLY) -> list[Any]:
         self._require_open()
         if isinstance(indices, np.integer):
             indices = int(indices)
@@ -188,7 +188,7 @@ class VecEnv(vec_env.VecEnv):
             ids.append(index % self.num_envs)
         times = Counter(ids)
         calls = [[call] * count for count in times.values()]
-        values = self._engine.run(self._batch.command(_worker.APPLY, calls, list(times)))
+        values = self._engine.run(self._batch.command(code, calls, list(times)))
         return [values[index].pop(0) for index in ids]
 
 

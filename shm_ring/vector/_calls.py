@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import gymnasium
+
 
 def call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found = env.get_wrapper_attr(name)
@@ -24,5 +26,16 @@ def has_attr(env: Any, name: str) -> bool:
     return True
 
 
-def set_attr(env: Any, name: str, value: Any) -> None:
+def set_attr(env: Any, name: str, value: Any) -> tuple[str, int]:
+    """Return the name, and how many wrappers lie around the one that took the value."""
     env.set_wrapper_attr(name, value)
+    depth = 0
+    while isinstance(env, gymnasium.Wrapper) and not hasattr(env, name):
+        env, depth = env.env, depth + 1
+    return name, depth
+
+
+def set_outer_attr(env: Any, name: str, value: Any) -> tuple[str, int]:
+    """The same, where the outermost wrapper always takes it."""
+    setattr(env, name, value)
+    return name, 0

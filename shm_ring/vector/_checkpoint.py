@@ -1,5 +1,9 @@
-"""With `restart=True`, the owner's copy of the last results, as a worker may die in mid-row."""
+"""With `restart=True`, what the owner keeps for the successor of a worker.
 
+That is a copy of the last results, as a worker may die in mid-row, and each attribute's last value.
+"""
+
+import pickle
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +11,7 @@ import numpy as np
 
 from ._spaces import Layout, Rows
 from ._task import Task
-from ._worker import RESET, Handover
+from ._worker import RESET, Handover, Setting
 
 
 class Checkpoint:
@@ -16,6 +20,7 @@ class Checkpoint:
         self._leaves = [None if array is None else array.copy() for array in rows.leaves]
         self._pickled: dict[int, list[Any]] = {}
         self._ended = np.zeros(layout.count, bool)
+        self._settings: list[dict[str, Setting]] = [{} for _ in range(layout.count)]
 
     def keep(self, task: Task, worker: int) -> None:
         if task.code < RESET:
@@ -30,6 +35,14 @@ class Checkpoint:
                 kept[ids] = array[ids]
         self._ended[ids] = rows.terminated[ids] | rows.truncated[ids]
 
+    def keep_settings(self, task: Task, worker: int) -> None:
+        """For a SET_ATTR that the worker has answered."""
+        for index, calls in zip(*pickle.loads(task.bodies[worker]), strict=True):
+            if index not in task.failures:
+                name, depth = task.values[index][0]
+                self._settings[index].pop(name, None)  # so that they stay in the order of setting
+                self._settings[index][name] = Setting(calls, depth)
+
     def hand_over(self, ids: Iterable[int]) -> Handover:
         observations = {}
         for index in ids:
@@ -38,4 +51,6 @@ class Checkpoint:
                 next(pickled, None) if kept is None else kept[index].copy() for kept in self._leaves
             ]
             observations[index] = self._layout.observation.join(leaves)
-        return Handover(self._layout, observations, {i for i in observations if self._ended[i]})
+        ended = {index for index in observations if self._ended[index]}
+        settings = {index: list(self._settings[index].values()) for index in observations}
+        return Handover(self._layout, observations, ended, settings)

@@ -252,7 +252,9 @@ class Engine:
                 if self.checkpoint:
                     if has_stepped:
                         self._deaths[number] = 0
-                    if serial >= self._wanted_from:
+                    if task.code == _worker.SET_ATTR:  # it holds, even if it was given up on
+                        self.checkpoint.keep_settings(task, number)
+                    elif serial >= self._wanted_from:
                         self.checkpoint.keep(task, number)
                 if task.ready is not None:
                     task.ready |= dict.fromkeys(task.shares[number])

@@ -267,7 +267,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
                 f"expected {self.num_envs} values, one for each environment, got {len(values)}"
             )
         calls = [[(_calls.set_attr, name, value)] for value in values]
-        self._begin("call", self._batch.command(_worker.APPLY, calls))
+        self._begin("call", self._batch.command(_worker.SET_ATTR, calls))
         self._may_drop = True
         self.call_wait()
 

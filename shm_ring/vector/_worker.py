@@ -29,7 +29,8 @@ from ._spaces import Layout, Rows, unpack_actions
 
 # From RESET on, a task writes rows. The usual step has no pickle: its body is an array of actions
 # for the worker's whole run, and its code is STEP_ARRAY plus the number of their dtype.
-DESCRIBE, BIND, APPLY, RESET, STEP, STEP_COLUMNS, STEP_ARRAY = range(7)
+# SET_ATTR is an APPLY that a successor of the worker repeats.
+DESCRIBE, BIND, APPLY, SET_ATTR, RESET, STEP, STEP_COLUMNS, STEP_ARRAY = range(8)
 _DTYPES = {STEP_ARRAY + np.dtype(char).num: np.dtype(char) for char in np.typecodes["All"]}
 
 # The task's serial, the worker's number, the task's code (in a reply: whether it stepped), a body.
@@ -44,12 +45,21 @@ _CROWDED = (
 )
 
 
+class Setting(NamedTuple):
+    """A `set_attr` that went well."""
+
+    calls: bytes
+    # Of the wrapper that took the value. Before its first reset, it may not have the attribute.
+    depth: int
+
+
 class Handover(NamedTuple):
     """What a worker takes over from one that died."""
 
     layout: Layout
     observations: dict[int, Any]
     ended: set[int]
+    settings: dict[int, list[Setting]]
 
 
 class Plan(NamedTuple):
@@ -135,6 +145,8 @@ class _Worker:
                 break
             cores.add(core)
             rules.envs[index] = env
+            if plan.handover:
+                _set_again(env, plan.handover.settings[index])
             if others and not plan.may_share and not keeps_to_itself(env):
                 break
         self._running[0], self._run = IDLE, list(rules.envs)
@@ -196,6 +208,7 @@ class _Worker:
             STEP: self._rules.step,
             RESET: self._reset,
             APPLY: self._apply,
+            SET_ATTR: self._apply,
             DESCRIBE: self._describe,
         }
         return acts[code], given
@@ -209,7 +222,7 @@ class _Worker:
         return self._rules.reset(index, pickle.loads(arguments))
 
     def _apply(self, index: int, calls: bytes) -> list[Any]:
-        return [function(self._rules.envs[index], *args) for function, *args in pickle.loads(calls)]
+        return _apply_calls(self._rules.envs[index], calls)
 
     def _describe(self, index: int, _: None) -> Any:
         if index in self._unbuilt:
@@ -223,6 +236,18 @@ class _Worker:
         if index == self._run[-1]:
             self._spaces.clear()
         return *spaces, *((env.metadata, env.render_mode) if index == 0 else (None, None))
+
+
+def _apply_calls(env: Any, calls: bytes) -> list[Any]:
+    return [function(env, *args) for function, *args in pickle.loads(calls)]
+
+
+def _set_again(env: Any, settings: list[Setting]) -> None:
+    for calls, depth in settings:
+        holder = env
+        for _ in range(depth):
+            holder = holder.env
+        _apply_calls(holder, calls)
 
 
 def _encode(reply: tuple[dict[int, Any], ...]) -> bytes:

@@ -5,6 +5,7 @@ import signal
 from contextlib import closing, contextmanager
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -69,7 +70,7 @@ def test_one_that_was_being_reset_only_says_so():
         obs, _, _, truncated, info = envs.step([0, 0, 0, KILL])
         assert obs[2:].tolist() == [[2, 0, -1], [3, 1, 5]]
         assert truncated[2:].tolist() == [False, True] and info["restarted"].tolist() == SECOND
-        envs.set_attr("on_reset", [0, 0, KILL, 0])
+        envs.call("run", lambda env: setattr(env, "on_reset", KILL if env.number == 2 else 0))
         obs, info = envs.reset()
         assert not obs[:, 1].any() and info["restarted"].tolist() == SECOND
         assert envs.step([0] * 4)[4] == {}
@@ -77,12 +78,50 @@ def test_one_that_was_being_reset_only_says_so():
 
 def test_a_death_outside_a_step_is_reported_by_the_next(context):
     with started(context=context.get_start_method()) as envs:
-        envs.set_attr("number", 9)
+        envs.call("run", lambda env: setattr(env, "number", 9))
         kill(envs)
         assert envs.get_attr("number") == (9, 9, 2, 3)
         _, info = envs.reset(options={"reset_mask": np.array([False, False, True, False])})
         assert info["restarted"].tolist() == [False, False, True, False]
         assert envs.step([0] * 4)[3].tolist() == [False, False, False, True]
+
+
+def test_what_set_attr_set_outlives_each_death(context):
+    with started(context=context.get_start_method()) as envs:
+        envs.set_attr("number", 7)
+        envs.set_attr("number", [10, 11, 12, 13])
+        for _ in range(2):
+            kill(envs)
+            assert envs.reset()[0][:, 0].tolist() == [10, 11, 12, 13]
+
+
+class Levelled(Scripted):
+    """Setting its level sets its number too, and it has no `wind` until it is reset."""
+
+    @property
+    def level(self):
+        return self.number
+
+    @level.setter
+    def level(self, value):
+        self.number = int(value)
+
+    def reset(self, **arguments):
+        self.wind = getattr(self, "wind", 0)
+        return super().reset(**arguments)
+
+
+def test_attributes_are_set_again_in_their_order_and_on_their_wrapper():
+    with closing(VectorEnv([lambda: gymnasium.Wrapper(Levelled())] * 2, restart=True)) as envs:
+        envs.reset()
+        for name, value in ("level", 1), ("number", 2), ("level", 3), ("wind", 4):
+            envs.set_attr(name, value)
+        with pytest.raises(ValueError, match="invalid literal"):
+            envs.set_attr("level", [5, "high"])
+        kill(envs, 0)
+        kill(envs, 1)
+        assert envs.reset()[0][:, 0].tolist() == [5, 3]
+        assert envs.call("run", lambda env: env.wind) == (4, 4)
 
 
 def test_a_step_that_was_finished_before_the_death_is_delivered():

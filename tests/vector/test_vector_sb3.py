@@ -157,6 +157,13 @@ def test_a_restart_is_a_truncation():
         assert infos[1] == {"restarted": True, "TimeLimit.truncated": True}
 
 
+def test_a_restart_keeps_what_set_attr_set():
+    with closing(VecEnv(scripted(3), "fork", workers=1, restart=True)) as envs:
+        envs.reset()
+        envs.set_attr("number", 9, [2, 0, 2])
+        assert envs.step(np.array([0, KILL, 0]))[0][:, 0].tolist() == [9, 1, 9]
+
+
 def test_ctrl_c_never_gives_a_stale_step():
     with closing(VecEnv(scripted(2), "fork", workers=2)) as envs:
         envs.reset()
