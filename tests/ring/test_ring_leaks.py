@@ -156,7 +156,8 @@ def test_a_channel(rows):
     def turn():
         fails(SpecError, client, BAD)
         fails(TypeError, client, request, wait=IMAGE)
-        fails(Timeout, client, request, timeout=0)
+        fails(Timeout, client, request, timeout=0)  # which withdraws it
+        other.submit(request)
         next(batcher)
         fails(Timeout, client, request, timeout=0)
         other.submit(request)
