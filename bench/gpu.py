@@ -92,6 +92,16 @@ class Table:
             share = f"{max(rates) / min(limits):.0%}"
             self._print(workload, "our best, of the lower limit", f"{share:>12}")
 
+    def shared(self, workload: str) -> None:
+        """Measure `share`, and the same program with its model on the GPU in every actor."""
+        job = self._job("shared", workload)
+        rates = [
+            self._serve("shm_ring share", job),
+            self._serve("shm_ring share, graphs", job._replace(options={"cuda_graphs": True})),
+        ]
+        if peer := self._serve("share_memory()", self._job("shared_memory", workload)):
+            self._print(workload, "share, times share_memory()", f"{max(rates) / peer:>12.1f}")
+
     def peer(self, workload: str, name: str) -> None:
         self._serve(name, self._job(_PEERS[name], workload))
 
@@ -145,6 +155,7 @@ def main() -> int:
     if options.part != "rest":
         table.ours(first, rows=None)
     if options.part != "headline":
+        table.shared(first)
         table.ours(first, options.rows)
         for workload in others:
             table.ours(workload, rows=None)

@@ -56,6 +56,14 @@ class Case(NamedTuple):
 
 CASES = {
     **{key: Case(f"16 actors: {name}", key, _peers(key)) for key, name in _NAMES.items()},
+    **{
+        f"share-{key}": Case(
+            f"16 actors on a shared model: {name}",
+            key,
+            [Entry("shm_ring share", "shared"), Entry("share_memory()", "shared_memory")],
+        )
+        for key, name in _NAMES.items()
+    },
     "rows": Case(
         f"128 environments: {_NAMES['small']}",
         "small",
@@ -85,7 +93,7 @@ CASES = {
         for key, name in _NAMES.items()
     },
 }
-EXTRA = tuple(name for name in CASES if name != "small")
+EXTRA = tuple(name for name in CASES if name not in ("small", "share-wide"))
 
 
 def _entries(name: str, settings: Settings) -> list[Entry]:

@@ -18,7 +18,7 @@ from ._options import positive
 
 _MODULES = {
     "transport": ("transport",),
-    "serving": ("serving", "large_model", "batcher_time"),
+    "serving": ("serving", "large_model", "batcher_time", "stand_in"),
     "calls": ("calls",),
     "vector": ("vector",),
     "queue": ("queues",),

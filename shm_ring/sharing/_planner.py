@@ -48,6 +48,16 @@ class Planner:
 
     def make_code(self) -> Code:
         """Raises `Unservable`. It leaves the model and torch's generator as they were."""
+        threads = torch.get_num_threads()
+        # In a forked process torch's thread pool can hang, and a single call may never have met it.
+        torch.set_num_threads(1)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return self._search()
+        finally:
+            torch.set_num_threads(threads)
+
+    def _search(self) -> Code:
         if not all(tensor.is_contiguous() for tensor in self._used):
             # Such a tensor may have been copied where a contiguous one would be written to.
             self._trace_on([tensor.contiguous() for tensor in self._used])

@@ -79,8 +79,7 @@ class Request:
                 return answer
             refusal = Refusal("it was interrupted while it was planned", is_lasting=False)
             try:
-                with torch.random.fork_rng(devices=[]):
-                    plan = make_plan()
+                plan = make_plan()
             except Unservable as error:
                 refusal = Refusal(str(error))
             except WeightsMoved:
