@@ -10,9 +10,10 @@ import gc
 import inspect
 import signal
 import sys
-import threading
 from types import FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
+
+from .._process.signals import runs_handlers
 
 _CHANGES_OF_A_VARIABLE = "STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DEREF"
 
@@ -22,7 +23,7 @@ def is_from_handler(earlier_handlers: list[Any], error: BaseException) -> bool:
 
     A handler may remove itself, so the caller lists those that there were when its work began.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not runs_handlers():
         return False
     handlers = [*earlier_handlers, *map(signal.getsignal, signal.valid_signals())]
     functions = {_function_of(handler) for handler in handlers if callable(handler)}

@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found, unused-ignore]
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -18,12 +19,19 @@ JOB_SIGNALS = (
 )
 
 
+def runs_handlers() -> bool:
+    """Say whether signal handlers run in this thread."""
+    if "gevent.monkey" in sys.modules:  # which makes each greenlet seem a thread of its own
+        return threading.get_native_id() == os.getpid()
+    return threading.current_thread() is threading.main_thread()
+
+
 def uninterrupted(call: Callable[[], _T]) -> _T:
     """Make a short call, and run the handlers of the signals that came meanwhile after it.
 
     Fork hooks swallow what a handler raises, and it can strand a descriptor or a logging lock.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not runs_handlers():
         return call()
     # signal.getsignal would look each one up in an enum, which is slow.
     numbers = range(1, signal.NSIG)

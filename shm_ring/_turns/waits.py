@@ -45,8 +45,8 @@ class Waits:
 
     def _wait_among(self, waiters: dict[Any, Any], call: object, seconds: float | None) -> None:
         waiter = self._new_waiter()
-        if waiter is None:  # as in a finalizer that the scheduler itself runs
-            time.sleep(0.0005)
+        if waiter is None:  # as in a finalizer or a signal handler that the scheduler itself runs
+            _core.sleep_on([], 0.0005)  # gevent may have replaced time.sleep
             return
         try:
             waiters[waiter] = call

@@ -87,3 +87,74 @@ def test_a_waiting_call_meets_its_timeout_a_close_and_a_death():
             assert calls[1].get(timeout=20) is shm_ring.PeerDied
     """
     run_script(script)
+
+
+def test_a_signal_handler_may_wait_although_it_runs_in_the_hub():
+    script = """
+        import signal
+
+        def handler(number, frame):
+            assert gevent.getcurrent() is gevent.get_hub()
+            with pytest.raises(shm_ring.Empty):
+                queue.get(timeout=0.01)
+            queue.put("handled")
+
+        queue = shm_ring.Queue()
+        signal.signal(signal.SIGALRM, handler)
+        gevent.get_hub().loop.run_callback(signal.raise_signal, signal.SIGALRM)
+        assert queue.get(timeout=5) == "handled"
+    """
+    run_script(script)
+
+
+def test_a_handler_that_raises_while_a_greenlet_unpickles_loses_nothing():
+    script = """
+        import signal
+
+        class Alarming:
+            def __reduce__(self):
+                return signal.raise_signal, (signal.SIGALRM,)
+
+        def raise_once(number, frame):
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            raise TimeoutError
+
+        def receive():
+            with pytest.raises(TimeoutError):
+                queue.get()
+            return queue.get(timeout=0)
+
+        queue = shm_ring.Queue()
+        queue.put(["item", Alarming()])
+        signal.signal(signal.SIGALRM, raise_once)
+        assert gevent.spawn(receive).get() == ["item", None]
+    """
+    run_script(script)
+
+
+def test_a_handler_may_switch_greenlets_where_there_is_no_hub():
+    """eventlet does so. The seat then moves the reply of a call whose stack has been set aside."""
+    script = """
+        import greenlet, signal
+
+        def ask(depth=100):  # far down the C stack, where the other greenlet does not reach
+            if depth:
+                return next(map(ask, [depth - 1]))
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            return client(7, timeout=20)
+
+        def answer():
+            batch = next(batcher)
+            batch.reply(-batch.inputs)
+
+        with shm_ring.Channel(0, 0) as channel, channel.client() as client:
+            batcher, asker = channel.batcher(max_batch=256), greenlet.greenlet(ask)
+            signal.signal(signal.SIGALRM, lambda number, frame: asker.parent.switch())
+            asker.switch()
+            others = [client.submit(number) for number in range(255)]
+            answer()
+            last = client.submit(1)
+            answer()
+            assert [asker.switch(), last.result(), others[5].result()] == [-7, -1, -5]
+    """
+    run_script(script, patched=False)

@@ -33,28 +33,23 @@ static PyObject *read_request(struct visit *visit, unsigned method, PyObject *ar
     return request;
 }
 
-static PyObject *make_call(struct visit *visit, struct sr_call *call, struct sr_request_head head,
-                           PyObject *value, enum delivery delivery)
+/* The seat points to its calls, so none can lie on the stack; see turns.h. Even in a thread with no
+ * scheduler, a signal handler or a finalizer may switch to another greenlet. */
+static PyObject *round_trip(struct visit *visit, struct sr_request_head head, PyObject *value)
 {
+    struct sr_call *call = PyMem_Calloc(1, sizeof *call);
+    if (!call)
+        return PyErr_NoMemory();
+    enum delivery delivery = waits_in_turns(&visit->timeout) ? IN_TURN : BLOCKING;
     int64_t version;
     PyObject *reply = call_send(visit, call, head, value, delivery, pending_make_way) ||
                               call_wait(visit, call, REPLY)
                           ? NULL
                           : call_collect(visit, call, &version);
     call_end(visit, call);
+    PyMem_Free(call);
     if (reply && head.operation == SR_CALL && versions_set(visit->client->versions, version))
         Py_CLEAR(reply);
-    return reply;
-}
-
-/* The seat points to its calls, so a greenlet's cannot lie on its stack; see turns.h. */
-static PyObject *round_trip(struct visit *visit, struct sr_request_head head, PyObject *value)
-{
-    if (!waits_in_turns(&visit->timeout))
-        return make_call(visit, &(struct sr_call){0}, head, value, BLOCKING);
-    struct sr_call *call = PyMem_Calloc(1, sizeof *call);
-    PyObject *reply = call ? make_call(visit, call, head, value, IN_TURN) : PyErr_NoMemory();
-    PyMem_Free(call);
     return reply;
 }
 
