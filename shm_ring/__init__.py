@@ -51,11 +51,20 @@ _LAZY = {
     "Ragged": "._records.example",
     "Queue": "._queue",
     "JoinableQueue": "._queue",
-    "get_context": "._queue",
+    "get_context": "._pool.context",
+    "Pool": "._pool.pool",
+    "ProcessPoolExecutor": "._pool.executor",
+    "WorkerDied": "._pool.errors",
+    "collate": "._pool.collate",
 }
 
 if _TYPE_CHECKING:
-    from ._queue import JoinableQueue, Queue, get_context
+    from ._pool.collate import collate
+    from ._pool.context import get_context
+    from ._pool.errors import WorkerDied
+    from ._pool.executor import ProcessPoolExecutor
+    from ._pool.pool import Pool
+    from ._queue import JoinableQueue, Queue
     from ._records.example import Args, Ragged
     from .serving.owner._serve import serve
     from .serving.owner._server import Server
@@ -95,6 +104,8 @@ __all__ = [
     "NoSeat",
     "PeerDied",
     "Pending",
+    "Pool",
+    "ProcessPoolExecutor",
     "Producer",
     "Queue",
     "Ragged",
@@ -104,7 +115,9 @@ __all__ = [
     "Server",
     "SpecError",
     "Timeout",
+    "WorkerDied",
     "attach_model",
+    "collate",
     "get_context",
     "get_include",
     "get_sources",

@@ -418,6 +418,26 @@ class Attachment:
     def _announce(self) -> tuple[object, int, int]:
         """For an event loop that waits for room."""
 
+CLAIM_WORDS: int
+WORDS_PER_CURSOR: int
+
+@final
+class Claims:
+    """Which worker of a pool has each task; see csrc/python/queue/claims.h."""
+
+    def __new__(cls, memory: Any, /) -> Self: ...
+    def claim(self, ticket: int, holder: int, /) -> bool: ...
+    def holder(self, ticket: int, /) -> int | None: ...
+    def begin(self, worker: int, ticket: int, /) -> None:
+        """Set a worker's cursor to the start of a chunk."""
+
+    def advance(self, worker: int, /) -> bool:
+        """Count one more item as begun, and return True, unless the chunk was stopped."""
+
+    def count_begun(self, worker: int, ticket: int, /) -> int: ...
+    def stop(self, worker: int, ticket: int, /) -> int:
+        """Let it begin no more items, and count those begun. With 0 it was not stopped."""
+
 class Queue(Generic[_T]):
     def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
         """Copy an object into the queue. Raises `Full` if it stays full, or what pickling does."""
@@ -439,6 +459,15 @@ class Queue(Generic[_T]):
     def close(self) -> None:
         """End this object's puts and gets. Other holders carry on."""
 
+    def _put_wrapped(self, value: _T, wrap: Callable[[Any], object], /) -> tuple[int, Any]:
+        """Put it, as `wrap(value)` unless it is plain. Return its size, and its references."""
+
+    def _take_packed(
+        self, timeout: float | None, claims: Claims = ..., worker: int = ..., /
+    ) -> tuple[int, int, Any] | None:
+        """Return the next item's ticket, size and pieces, or None after `timeout`."""
+
+    def _unpack(self, pieces: Any, /) -> _T: ...
     def _task_done(self) -> None: ...
     def _join(self, timeout: float | None, /) -> None: ...
     def _bind(self, attachment: Attachment, /) -> bool:

@@ -50,6 +50,7 @@ INSTANCES = {
     "Producer": "out",
     "Consumer": "inp",
     "JoinableQueue": "queue",
+    "ProcessPoolExecutor": "executor",
     "Args": "",
     "Ragged": "",
 }

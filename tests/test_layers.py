@@ -18,7 +18,7 @@ PYTHON_LAYERS = [
     "_objects",
     "_transport",
     "capi _queue",
-    "serving vector",
+    "_pool serving vector",
     "sb3 sharing",
     "__init__",
     "bench",
@@ -33,8 +33,9 @@ SERVING_LAYERS = [
 ]
 PUBLIC = """
     Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Misuse NoSeat
-    PeerDied Pending Producer Queue Ragged RemoteError Ring SegmentError Server SpecError Timeout
-    attach_model get_context get_include get_sources serve share stats
+    PeerDied Pending Pool ProcessPoolExecutor Producer Queue Ragged RemoteError Ring SegmentError
+    Server SpecError Timeout WorkerDied attach_model collate get_context get_include get_sources
+    serve share stats
 """
 
 

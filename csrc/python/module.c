@@ -1,6 +1,7 @@
 /* The module shm_ring._core: it finds the errors, and adds every part's types and constants. */
 #define SR_IMPORTS_NUMPY
 #include "endpoint/turns.h"
+#include "queue/claims.h"
 #include "queue/queue.h"
 
 static int import_errors(void)
@@ -74,7 +75,7 @@ PyMODINIT_FUNC PyInit__core(void)
                            : PyModule_Create(&definition);
     if (module && add_types(module) && add_report_types(module) && add_limits(module) &&
         add_channel(module) && add_queues(module) && add_resources(module) && add_turns(module) &&
-        !PyModule_AddFunctions(module, segment_functions))
+        add_claims(module) && !PyModule_AddFunctions(module, segment_functions))
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -120,7 +120,7 @@ def _can_import(name: str) -> bool:
     return bool(parent) and "-packages/" in file
 
 
-class _WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the identity of a class from a notebook, a script or a function's body.
 
     Such a class usually exists on both sides already. By value alone it would arrive as a second
@@ -134,22 +134,22 @@ class _WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _ItemPickler(data.Pickler, _WorkerPickler):
+class ItemPickler(data.Pickler, WorkerPickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = data.Pickler.reducer_override(self, value)
         if reduced is NotImplemented:
-            return _WorkerPickler.reducer_override(self, value)
+            return WorkerPickler.reducer_override(self, value)
         return reduced
 
 
 def with_code(value: Any) -> object:
     """Put this, and `value` arrives: its code as by `dumps`, and its data as on any Queue."""
-    return data.Wrapped(_ItemPickler, value)
+    return data.Wrapped(ItemPickler, value)
 
 
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
-    _WorkerPickler(file).dump(value)
+    WorkerPickler(file).dump(value)
     return file.getvalue()
 
 

@@ -30,7 +30,7 @@ class StartMethod:
     its own log, and it ends as multiprocessing's processes do, after its threads.
     """
 
-    def __init__(self, context: Any, *, name: str, daemon: bool = True) -> None:
+    def __init__(self, context: Any, *, name: str | None, daemon: bool = True) -> None:
         self._create = partial(context.Process, target=child.run, name=name, daemon=daemon)
         self._method = context.get_start_method()
 

@@ -5,5 +5,6 @@ of sleeping; see csrc/python/endpoint/turns.h. A loop in Python that polls calls
 
     waits.py          what the greenlets of one thread wait for
     scheduler.py      runs the tasks of a pool's worker
+    torch_modes.py    keeps each of those tasks in its own modes of torch
     under_gevent.py   leaves the running to gevent's hub
 """

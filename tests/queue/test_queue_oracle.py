@@ -1,6 +1,7 @@
 """Queue and JoinableQueue do what multiprocessing's do."""
 
 import doctest
+import importlib
 import inspect
 import multiprocessing
 import multiprocessing.queues
@@ -257,7 +258,9 @@ def test_a_context_is_the_standard_one_with_other_queues(context):
         shm_ring.get_context("thread")
 
 
-@pytest.mark.parametrize("module", ["queues", "context"])
+@pytest.mark.parametrize(
+    "module", ["_queue.queues", "_pool.context", "_pool.pool", "_pool.executor"]
+)
 def test_the_examples_in_docstrings(module):
-    failed, tried = doctest.testmod(sys.modules[f"shm_ring._queue.{module}"])
+    failed, tried = doctest.testmod(importlib.import_module(f"shm_ring.{module}"))
     assert tried and not failed

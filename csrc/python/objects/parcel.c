@@ -61,13 +61,22 @@ int parcel_measure(struct parcel *parcel)
     return 0;
 }
 
-int parcel_pack(PyObject *helper, PyObject *object, struct parcel *parcel)
+int parcel_pack_wrapped(PyObject *helper, PyObject *object, PyObject *wrap, struct parcel *parcel)
 {
     *parcel = (struct parcel){.pieces = plain_pack(helper, object)};
-    if (!parcel->pieces && !PyErr_Occurred() && (parcel->references = PyList_New(0)))
-        parcel->pieces =
-            PyObject_CallMethodObjArgs(helper, members[DUMPS], object, parcel->references, NULL);
+    if (!parcel->pieces && !PyErr_Occurred() && (parcel->references = PyList_New(0))) {
+        object = wrap ? PyObject_CallFunctionObjArgs(wrap, object, NULL) : Py_NewRef(object);
+        if (object)
+            parcel->pieces = PyObject_CallMethodObjArgs(helper, members[DUMPS], object,
+                                                        parcel->references, NULL);
+        Py_XDECREF(object);
+    }
     return parcel->pieces ? parcel_measure(parcel) : -1;
+}
+
+int parcel_pack(PyObject *helper, PyObject *object, struct parcel *parcel)
+{
+    return parcel_pack_wrapped(helper, object, NULL, parcel);
 }
 
 /* A piece that is too large to stay in the cache goes past it, and is not first read there. */

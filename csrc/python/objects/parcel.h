@@ -30,6 +30,8 @@ struct parcel {
 
 /* Free the parcel whatever the result. */
 int parcel_pack(PyObject *helper, PyObject *object, struct parcel *parcel);
+/* The same, but an object that is not plain is pickled as `wrap(object)`. */
+int parcel_pack_wrapped(PyObject *helper, PyObject *object, PyObject *wrap, struct parcel *parcel);
 int parcel_measure(struct parcel *parcel); /* completes one that has only pieces that were read */
 void parcel_write(const struct parcel *parcel, struct sr_region region, bool may_yield);
 /* Writes it to a lane's area for large objects (ring/spill.h), and returns a status of the core. */

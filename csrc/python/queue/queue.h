@@ -93,4 +93,8 @@ PyObject *queue_put_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
 PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 
+PyObject *queue_put_wrapped(Queue *self, PyObject *const *args, Py_ssize_t count);
+PyObject *queue_take_packed(Queue *self, PyObject *const *args, Py_ssize_t count);
+PyObject *queue_unpack(Queue *self, PyObject *pieces);
+
 #endif

@@ -1,6 +1,8 @@
 /* A Queue's put, put_many, get and get_many. */
 #include "queue.h"
 
+#include "claims.h"
+
 static HOT int send_parcel(Queue *self, const struct parcel *parcel, struct timeout *timeout)
 {
     for (;;) {
@@ -89,10 +91,32 @@ static PyObject *allocate_tensors(Attachment *attachment, struct sr_region regio
     return tensors;
 }
 
+/* One who wants to know which item it took, and who may have to claim it first. */
+struct taker {
+    Claims *claims;
+    uint32_t worker;
+    unsigned long long ticket, size;
+};
+
+static HOT bool commit_take(struct sr_queue *q, const struct sr_queue_item *item,
+                            struct taker *taker)
+{
+    if (taker) {
+        taker->ticket = item->ticket;
+        taker->size = item->region.size;
+    }
+    if (!taker || !taker->claims)
+        return sr_queue_take(q, item);
+    bool won = claims_claim(taker->claims, item->ticket, taker->worker);
+    sr_queue_take(q, item);
+    return won;
+}
+
 /* Takes the next item, in a form of `undelivered`. Returns NULL with no exception if there is
  * none; and with no `timeout`, also for one that another getter is copying. With no place for
  * `tensors`, it runs no Python code. */
-static HOT PyObject *take(Queue *self, struct timeout *timeout, PyObject **tensors)
+static HOT PyObject *take(Queue *self, struct timeout *timeout, PyObject **tensors,
+                          struct taker *taker)
 {
     for (Attachment *attachment; (attachment = queue_attachment(self));) {
         struct sr_queue *q = attachment->core;
@@ -120,17 +144,17 @@ static HOT PyObject *take(Queue *self, struct timeout *timeout, PyObject **tenso
                 continue; /* Python code has run */
         }
         PyObject *pieces = parcel_read(item.region, tensors ? *tensors : NULL, false);
-        if (!pieces || sr_queue_take(q, &item))
+        if (!pieces || commit_take(q, &item, taker))
             return pieces;
         Py_DECREF(pieces);
     }
     return NULL;
 }
 
-static HOT PyObject *await_item(Queue *self, struct timeout *timeout)
+static HOT PyObject *await_item(Queue *self, struct timeout *timeout, struct taker *taker)
 {
     PyObject *item, *tensors = NULL;
-    while (!(item = take(self, timeout, &tensors)) && !PyErr_Occurred() &&
+    while (!(item = take(self, timeout, &tensors, taker)) && !PyErr_Occurred() &&
            !queue_await(self, SR_QUEUE_ITEM, timeout)) {
     }
     Py_XDECREF(tensors);
@@ -168,7 +192,8 @@ PyObject *queue_get(Queue *self, PyObject *const *args, Py_ssize_t count, PyObje
     PyObject *values[] = {Py_True, Py_None}, *item;
     struct timeout timeout;
     if (((count || names) && parse_arguments(&SIGNATURE, args, count, names, values)) ||
-        parse_blocking(values[0], values[1], &timeout) || !(item = await_item(self, &timeout)))
+        parse_blocking(values[0], values[1], &timeout) ||
+        !(item = await_item(self, &timeout, NULL)))
         return NULL;
     Attachment *attachment = self->attachment;
     struct unpacker unpacker = {.helper = attachment->helper};
@@ -195,7 +220,7 @@ static int gather(Queue *self, PyObject *item, Py_ssize_t most, PyObject *object
         failed = !object || PyList_Append(objects, object);
         unpacker_finish(&unpacker, failed && (!spoilt || Py_SIZE(objects)));
         Py_XDECREF(object);
-    } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL, NULL)));
+    } while (!failed && Py_SIZE(objects) < most && (item = take(self, NULL, NULL, NULL)));
     if (failed && !(spoilt && Py_SIZE(objects)))
         return -1;
     PyErr_Clear(); /* the next call meets it again */
@@ -211,7 +236,7 @@ PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
     if (parse_arguments(&SIGNATURE, args, count, names, values) ||
         parse_size(values[0], "count", 1, &most) || parse_blocking(Py_True, values[1], &timeout))
         return NULL;
-    PyObject *objects = PyList_New(0), *first = objects ? await_item(self, &timeout) : NULL;
+    PyObject *objects = PyList_New(0), *first = objects ? await_item(self, &timeout, NULL) : NULL;
     if (!first) {
         Py_XDECREF(objects);
         return NULL;
@@ -225,4 +250,54 @@ PyObject *queue_get_many(Queue *self, PyObject *const *args, Py_ssize_t count, P
     }
     attachment_drop_user(attachment);
     return objects;
+}
+
+/* What follows is for pools, which must know whose task an item is even if it cannot be unpickled.
+ * Their queues have no bound, and no signal handler's exception is to be survived. */
+
+PyObject *queue_put_wrapped(Queue *self, PyObject *const *args, Py_ssize_t count)
+{
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "expected a value and a function");
+    if (!queue_attachment(self))
+        return NULL;
+    PyObject *helper = self->attachment->helper, *result = NULL;
+    struct timeout timeout = {.seconds = -1};
+    struct parcel parcel;
+    if (!parcel_pack_wrapped(helper, args[0], args[1], &parcel))
+        result = Py_BuildValue("KO", (unsigned long long)parcel.size,
+                               parcel.references ? parcel.references : Py_None);
+    if (result && send_parcel(self, &parcel, &timeout))
+        Py_CLEAR(result);
+    parcel_free(helper, &parcel, result);
+    return result;
+}
+
+PyObject *queue_take_packed(Queue *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct timeout timeout;
+    struct taker taker = {0};
+    if (count != 1 && (count != 3 || !Py_IS_TYPE(args[1], claims_type)))
+        return PyErr_Format(PyExc_TypeError, "expected a timeout, and maybe Claims and a worker");
+    taker.claims = count == 3 ? (Claims *)args[1] : NULL;
+    if (parse_blocking(Py_True, args[0], &timeout) ||
+        (taker.claims && parse_index(args[2], taker.claims->workers, &taker.worker)))
+        return NULL;
+    PyObject *pieces = await_item(self, &timeout, &taker);
+    if (pieces)
+        return Py_BuildValue("KKN", taker.ticket, taker.size, pieces);
+    if (!PyErr_ExceptionMatches(errors[ERROR_EMPTY]))
+        return NULL;
+    PyErr_Clear();
+    return Py_NewRef(Py_None);
+}
+
+PyObject *queue_unpack(Queue *self, PyObject *pieces)
+{
+    if (!queue_bound_attachment(self))
+        return NULL;
+    struct unpacker unpacker = {.helper = self->attachment->helper};
+    PyObject *object = parcel_unpack(&unpacker, pieces);
+    unpacker_finish(&unpacker, false);
+    return object;
 }
