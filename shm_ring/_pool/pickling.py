@@ -98,8 +98,10 @@ class _ReusablePickler(_ItemPickler):
 
 
 class _ResultPickler(_ItemPickler):
-    """The owner's own code can come back. But a closure that a module made in the worker is refused,
-    as by the standard pools: it would take copies of the worker's globals along."""
+    """Refuses a closure that a module made in the worker, as the standard pools do.
+
+    It would take copies of the worker's globals along. The owner's own code can come back.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.FunctionType and value.__module__ not in _MAIN:

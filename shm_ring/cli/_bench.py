@@ -22,6 +22,7 @@ _MODULES = {
     "calls": ("calls",),
     "vector": ("vector",),
     "queue": ("queues",),
+    "pool": ("pools", "pool_actors"),
 }
 _SUITES: dict[str, list[Any]] = {
     suite: [importlib.import_module(f"shm_ring.bench.{name}") for name in names]
