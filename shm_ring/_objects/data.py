@@ -4,9 +4,11 @@ Objects are pickled with multiprocessing's reducers, but arrays and unshared ten
 """
 
 # ruff: noqa: F401 (C looks up the names that are not used here)
+import copyreg
 import pickle
 import socket
 import sys
+from copyreg import dispatch_table
 from multiprocessing import connection, reduction
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._records.convert import Array
+from .instances import find_class, note_class, plain_classes, set_state
 from .interrupts import is_from_handler
 from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
 from .tensors import Buffer, TensorReducer, allocate, to_array, to_tensor
@@ -21,6 +24,7 @@ from .tensors import Buffer, TensorReducer, allocate, to_array, to_tensor
 tensor_type: type | None = None  # set by the first tensor, so that the next can skip pickle
 
 _REDUCERS = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class Pickler(pickle.Pickler):
@@ -45,8 +49,11 @@ class Pickler(pickle.Pickler):
             tensor_type = torch.Tensor
             self.tensors = self.tensors or TensorReducer(self.references)
             return self.tensors.reduce(value, _REDUCERS.get(kind))
-        reducer = _REDUCERS.get(kind)
-        return reducer(value) if reducer else NotImplemented
+        if reducer := _REDUCERS.get(kind):
+            return reducer(value)
+        if kind is not Wrapped:
+            note_class(kind)
+        return NotImplemented
 
     def _reduce_reference(self, reference: Reference) -> Any:
         self.references.append(reference)

@@ -253,6 +253,8 @@ PyObject *parcel_unpack(struct unpacker *unpacker, PyObject *pieces)
 
 bool unpacker_was_interrupted(struct unpacker *unpacker)
 {
+    if (unpacker->is_interrupted)
+        return true;
     if (!unpacker->handlers) /* no Python code has run */
         return false;
     PyObject *verdict = call_aside(unpacker->helper, IS_FROM_HANDLER, unpacker->handlers);

@@ -50,7 +50,8 @@ PyObject *parcel_read(struct sr_region region, PyObject *tensors, bool may_yield
 /* The state of one call that receives objects. It begins with only its helper. */
 struct unpacker {
     PyObject *helper;
-    PyObject *handlers; /* the signal handlers that there were when it first ran Python code */
+    PyObject *handlers;  /* the signal handlers that there were when it first ran Python code */
+    bool is_interrupted; /* for certain, whatever the exception looks like */
 };
 
 PyObject *parcel_unpack(struct unpacker *unpacker, PyObject *pieces);
@@ -69,7 +70,7 @@ PyObject *parcel_list(PyObject *values);
 /* The result of a put_many: how many went in, or its exception with a note that says so. */
 PyObject *parcel_count_sent(int failed, Py_ssize_t sent, const struct timeout *timeout);
 
-/* Names: the members of the helper, and two of a queue. */
+/* Names: the members of the helper, two of a queue, and two of pickle's protocol. */
 enum member {
     DUMPS,
     LOADS,
@@ -81,13 +82,28 @@ enum member {
     TO_ARRAY,
     TO_TENSOR,
     ALLOCATE,
+    PLAIN_CLASSES,
+    REDUCERS,
+    DISPATCH_TABLE,
+    NEW_OBJECT,
+    FIND_CLASS,
+    SET_STATE,
     PUT,
     GET,
+    REDUCE_EX,
+    SETSTATE,
     MEMBERS
 };
 extern PyObject *members[MEMBERS];
 bool intern_members(void);
+
+/* This must come before any Python code that unpacking runs. unpacker_call() does it by itself. */
+int unpacker_list_handlers(struct unpacker *unpacker);
 PyObject *unpacker_call(struct unpacker *unpacker, enum member member, PyObject *argument);
+
+/* A quicker unpacker_call(), for a member that has no effect and gives the same result each time.
+ */
+PyObject *unpacker_call_pure(struct unpacker *unpacker, enum member member, PyObject *argument);
 
 bool add_resources(PyObject *module);
 

@@ -1,9 +1,9 @@
 /* Small, plain values without the pickle module, whose fixed costs are many times those of a put.
  *
  * Plain are None, bools, ints of 64 bits, floats, text, bytes, NumPy's numeric scalars and arrays,
- * ordinary CPU tensors, and tuples, lists and dicts of these; but no subclass. They are written as
- * pickle would write them, so they take the same room, but with four more opcodes for what pickle
- * is slow at. */
+ * ordinary CPU tensors, and tuples, lists, dicts, named tuples and dataclasses of these; but no
+ * other subclass. They are written as pickle would write them, so they take the same room, but with
+ * a few more opcodes for what pickle is slow at. */
 #ifndef SR_PLAIN_H
 #define SR_PLAIN_H
 
@@ -45,6 +45,8 @@ enum opcode {
     OP_ARRAY,      /* type number, axes, shape, and the content unless that is the next buffer */
     OP_TENSOR,     /* of the array on the stack */
     OP_BUFFER,     /* bytes that are the next buffer */
+    OP_INSTANCE,   /* of the module, the class's name and the arguments on the stack */
+    OP_STATE,      /* on the stack, for the instance below it */
 };
 
 enum {

@@ -1,6 +1,8 @@
 /* Packing a plain value. A function returns false for any other value, or with an exception. */
 #include "plain.h"
 
+#include "instance.h"
+
 struct writer {
     PyObject *helper, *pieces;
     PyObject *storages; /* a set, in which the helper notes those of the tensors so far */
@@ -83,10 +85,14 @@ static bool pack_scalar(struct writer *w, PyObject *value)
     return done;
 }
 
+static bool is_tensor(const struct writer *w, PyObject *value)
+{
+    return (PyObject *)Py_TYPE(value) ==
+           PyDict_GetItem(PyModule_GetDict(w->helper), members[TENSOR]);
+}
+
 static bool pack_tensor(struct writer *w, PyObject *value)
 {
-    if ((PyObject *)Py_TYPE(value) != PyDict_GetItem(PyModule_GetDict(w->helper), members[TENSOR]))
-        return false;
     if (!w->storages && !(w->storages = PySet_New(NULL)))
         return false;
     PyObject *array =
@@ -143,6 +149,24 @@ static bool pack_tuple(struct writer *w, PyObject *tuple, int depth)
     /* One that is in the memo by now holds itself. */
     return done && find_memo(w, tuple) < 0 &&
            emit_byte(w, count <= 3 ? OP_TUPLE1 + (int)count - 1 : OP_TUPLE) && memoize(w, tuple);
+}
+
+static bool pack_instance(struct writer *w, PyObject *value, int depth)
+{
+    struct instance instance;
+    if (!instance_take_apart(w->helper, value, &instance))
+        return false;
+    bool done =
+        pack(w, instance.module, depth) && pack(w, instance.name, depth) && emit_byte(w, OP_MARK);
+    for (Py_ssize_t i = 1; done && i < Py_SIZE(instance.arguments); i++)
+        done = pack(w, PyTuple_GetItem(instance.arguments, i), depth);
+    /* As with a tuple, one that is in the memo by now holds itself. */
+    done = done && find_memo(w, value) < 0 && emit_byte(w, OP_TUPLE) && emit_byte(w, OP_INSTANCE) &&
+           memoize(w, value);
+    if (done && instance.state != Py_None)
+        done = pack(w, instance.state, depth) && emit_byte(w, OP_STATE);
+    instance_release(&instance);
+    return done;
 }
 
 static HOT bool pack_sized(struct writer *w, enum opcode brief, enum opcode full, const char *data,
@@ -211,11 +235,19 @@ static bool pack(struct writer *w, PyObject *value, int depth)
         return pack_list(w, value, depth);
     if (PyDict_CheckExact(value))
         return pack_dict(w, value, depth);
-    bool done = PyUnicode_CheckExact(value)        ? pack_text(w, value)
-                : PyBytes_CheckExact(value)        ? pack_bytes(w, value)
-                : PyArray_CheckExact(value)        ? pack_array(w, (PyArrayObject *)value)
-                : PyArray_IsScalar(value, Generic) ? pack_scalar(w, value)
-                                                   : pack_tensor(w, value);
+    bool done;
+    if (PyUnicode_CheckExact(value))
+        done = pack_text(w, value);
+    else if (PyBytes_CheckExact(value))
+        done = pack_bytes(w, value);
+    else if (PyArray_CheckExact(value))
+        done = pack_array(w, (PyArrayObject *)value);
+    else if (PyArray_IsScalar(value, Generic))
+        done = pack_scalar(w, value);
+    else if (is_tensor(w, value))
+        done = pack_tensor(w, value);
+    else
+        return pack_instance(w, value, depth);
     return done && memoize(w, value);
 }
 

@@ -3,6 +3,8 @@
  * A function gives up with no exception at whatever the writer would not have written. */
 #include "plain.h"
 
+#include "instance.h"
+
 struct reader {
     struct unpacker *unpacker;
     PyObject *pieces;
@@ -150,9 +152,32 @@ static PyObject *pop_tensor(struct reader *r)
     if (!r->height)
         return NULL;
     PyObject *array = r->stack[--r->height];
-    PyObject *tensor = unpacker_call(r->unpacker, TO_TENSOR, array);
+    PyObject *tensor = unpacker_call_pure(r->unpacker, TO_TENSOR, array);
     Py_DECREF(array);
     return tensor;
+}
+
+static PyObject *pop_instance(struct reader *r)
+{
+    if (r->height < 3)
+        return NULL;
+    PyObject **parts = r->stack + r->height - 3;
+    if (!PyUnicode_CheckExact(parts[0]) || !PyUnicode_CheckExact(parts[1]) ||
+        !PyTuple_CheckExact(parts[2]))
+        return NULL;
+    PyObject *object = instance_new(r->unpacker, parts[0], parts[1], parts[2]);
+    for (int i = 0; i < 3; i++)
+        Py_DECREF(r->stack[--r->height]);
+    return object;
+}
+
+static PyObject *pop_with_state(struct reader *r)
+{
+    if (r->height < 2 ||
+        instance_set_state(r->unpacker, r->stack[r->height - 2], r->stack[r->height - 1]))
+        return NULL;
+    Py_DECREF(r->stack[--r->height]);
+    return r->stack[--r->height];
 }
 
 /* The value that an opcode leaves on top of the stack. */
@@ -207,6 +232,10 @@ static HOT PyObject *evaluate(struct reader *r, uint8_t opcode)
         return unpack_array(r);
     case OP_TENSOR:
         return pop_tensor(r);
+    case OP_INSTANCE:
+        return pop_instance(r);
+    case OP_STATE:
+        return pop_with_state(r);
     case OP_BUFFER:
         return Py_XNewRef(next_buffer(r, &PyBytes_Type));
     default:
