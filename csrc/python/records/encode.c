@@ -119,13 +119,9 @@ static enum fit take_text(struct walk *walk, uint32_t field, PyObject *value)
     return FITS;
 }
 
-static enum fit take_value(struct walk *walk, uint32_t field, PyObject *value)
+static HOT enum fit take_scalar(struct walk *walk, uint32_t field, PyObject *value)
 {
     const struct column_type *type = &walk->codec->types[field];
-    if (type->text)
-        return take_text(walk, field, value);
-    if (PyArray_CheckExact(value)) /* a subclass may have a mask */
-        return take_array(walk, field, (PyArrayObject *)value);
     if (type->dimensions || type->ragged || walk->batched)
         return MISFIT;
     char *scalar = walk->columns->data[field] = walk->columns->scalars[field].bytes;
@@ -145,6 +141,15 @@ static enum fit take_value(struct walk *walk, uint32_t field, PyObject *value)
     else
         return MISFIT;
     return FITS;
+}
+
+static enum fit take_value(struct walk *walk, uint32_t field, PyObject *value)
+{
+    if (walk->codec->types[field].text)
+        return take_text(walk, field, value);
+    if (PyArray_CheckExact(value)) /* a subclass may have a mask */
+        return take_array(walk, field, (PyArrayObject *)value);
+    return take_scalar(walk, field, value);
 }
 
 static enum fit take_target(struct walk *walk, uint32_t field, PyObject *value)
@@ -230,7 +235,14 @@ static int take_with_help(struct walk walk, PyObject *value)
 
 int codec_encode(Codec *codec, PyObject *value, bool batched, struct columns *columns)
 {
-    return take_with_help((struct walk){codec, NULL, columns, batched, take_value}, value);
+    struct walk walk = {codec, NULL, columns, batched, take_value};
+    /* A bare scalar is the quickest record of all, and the walk would be much of its time. */
+    if (codec->nodes->kind == NODE_FIELD && !codec->types->text && !PyArray_CheckExact(value) &&
+        take_scalar(&walk, 0, value) == FITS) {
+        columns->rows = columns->length = NO_ROWS;
+        return 0;
+    }
+    return take_with_help(walk, value);
 }
 
 int codec_target(Codec *codec, PyObject *out, bool batched, struct columns *columns)

@@ -133,7 +133,7 @@ static HOT int stage_message(Endpoint *self, const struct message *message)
     return stage(self, message->units);
 }
 
-static int stage_records(Endpoint *self, uint64_t first, uint64_t count)
+static HOT int stage_records(Endpoint *self, uint64_t first, uint64_t count)
 {
     const struct sr_record *record = self->codecs[SR_REQUEST]->record;
     char *slot = sr_producer_slot(core_of(self));
@@ -141,7 +141,7 @@ static int stage_records(Endpoint *self, uint64_t first, uint64_t count)
     return stage(self, count);
 }
 
-static int encode(Endpoint *self, PyObject *value, bool batched)
+static HOT int encode(Endpoint *self, PyObject *value, bool batched)
 {
     return codec_encode(self->codecs[SR_REQUEST], value, batched, &self->columns) ||
            endpoint_check(self);
