@@ -1,6 +1,7 @@
 """The queue cases: Python objects through `put` and `get`, beside the other queues."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -26,6 +27,23 @@ class Case(NamedTuple):
     unit: str = "objects/s"
     sides: int = 1  # putters, and as many getters
     maxsize: int = 0
+    first: int = 0  # if not 0, only so many items go through a new queue, with no warm-up
+
+
+class Step(NamedTuple):
+    number: int
+    name: str
+    reward: float
+
+
+@dataclasses.dataclass
+class Transition:
+    number: int
+    name: str
+    reward: float
+
+
+_INSTANCES = {"named tuple": Step(1, "step", 0.5), "dataclass": Transition(1, "step", 0.5)}
 
 
 CASES = {
@@ -34,6 +52,11 @@ CASES = {
     "queue-array": Case("a tuple with a small array", "array"),
     "queue-tensor": Case("a tuple with a small tensor", "tensor"),
     "queue-frame": Case("a 1080p frame, maxsize=8", "frame", maxsize=8),
+    "queue-first-frames": Case(
+        "the first 150 such frames, with a warm allocator", "frame", maxsize=8, first=150
+    ),
+    "queue-named-tuple": Case("a named tuple, put and got by one process", "named tuple", "µs"),
+    "queue-dataclass": Case("a dataclass, put and got by one process", "dataclass", "µs"),
     "queue-backlog": Case("a small tuple put into a backlog, and later taken", unit="µs"),
     "queue-make": Case("making and dropping a queue", unit="µs"),
     "queue-idle": Case("a getter with nothing to do", unit="% of a core"),
@@ -111,8 +134,10 @@ def run(name: str, settings: Settings) -> list[Result]:
             continue
         lacks = missing([*needs, *["torch"] * (case.content == "tensor" and not needs)])
         measure: Callable[[], Sample] = _Stream(make, case, settings.seconds / 4)
-        if case.unit != "objects/s":
-            test = _idle if name == "queue-idle" else _making
+        if case.first:
+            measure = partial(isolated, partial(_first_items, make, case), 60)
+        elif case.unit != "objects/s":
+            test = {"queue-idle": _idle, "queue-make": _making}.get(name, _there_and_back)
             measure = partial(isolated, partial(test, make, case, settings.seconds), 30)
         contenders.append((new(contender, skipped=lacks), measure))
     for _ in range(steps(name, settings)):
@@ -172,17 +197,18 @@ def _play(role: Callable[[range], int], rounds: list[range], line: Connection) -
 def _stream(make: Callable[[Case], Any], case: Case, count: int) -> Sample:
     content, share = _content(case.content), -(-count // case.sides)
     queue, lines = make(case), []
+    rounds = [range(share)] if case.first else [range(20), range(share)]
     with contextlib.ExitStack() as stack:
         for role in [_get, _put] * case.sides:
             line, far_end = FORK.Pipe()
-            arguments = partial(role, queue, content), [range(20), range(share)], far_end
+            arguments = partial(role, queue, content), rounds, far_end
             process = FORK.Process(target=_play, args=arguments)
             process.start()
             far_end.close()
             stack.callback(process.join)
             stack.callback(process.kill)
             lines.append(line)
-        for _ in "warm up", "measure":
+        for _ in rounds:
             began = time.monotonic()
             for line in lines:
                 line.send(None)
@@ -191,6 +217,27 @@ def _stream(make: Callable[[Case], Any], case: Case, count: int) -> Sample:
         raise WrongPayload
     count = share * case.sides
     return {"value": count / (max(ends) - began), "cpu_us": 1e6 * sum(cpus) / count}
+
+
+def _first_items(make: Callable[[Case], Any], case: Case) -> Sample:
+    """Once malloc has freed a large array, it keeps the memory of smaller ones for reuse."""
+    for _ in range(3):
+        np.ones((4, *_FRAME), np.uint8)
+    return _stream(make, case, case.first)
+
+
+def _there_and_back(make: Callable[[Case], Any], case: Case, seconds: float) -> Sample:
+    queue, item = make(case), _INSTANCES[case.content]
+    put, get = queue.put, queue.get
+    began, count = time.monotonic(), 0
+    while (elapsed := time.monotonic() - began) < seconds / 4 or not count:
+        for _ in range(100):
+            put(item)
+            received = get()
+        count += 100
+    if received != item:
+        raise WrongPayload
+    return {"value": 1e6 * elapsed / count}
 
 
 def _shared_mb() -> float:

@@ -50,6 +50,12 @@ static inline uint64_t sr_chunk_capacity(const struct sr_chunk_view *view)
     return view->bytes - sizeof(struct sr_chunk);
 }
 
+/* Time for a slow copy, at two nanoseconds a byte. */
+static inline int64_t sr_queue_copy_time(uint64_t size)
+{
+    return (int64_t)sr_min(2 * size, 100 * SR_MS);
+}
+
 static inline uint64_t sr_queue_frame_bytes(uint64_t size)
 {
     const uint64_t unit = sizeof(struct sr_queue_frame);

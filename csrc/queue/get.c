@@ -155,6 +155,5 @@ bool sr_queue_is_contested(struct sr_queue *q, const struct sr_queue_item *item)
         g->contested = item->ticket;
         g->contested_at = now;
     }
-    /* Time for a slow copy, at two nanoseconds a byte. */
-    return now - g->contested_at < (int64_t)sr_min(2 * item->region.size, 100 * SR_MS);
+    return now - g->contested_at < sr_queue_copy_time(item->region.size);
 }

@@ -9,6 +9,9 @@ enum { ITEMS = 16 };
 /* A lane that needs a chunk again within this time of its last is a stream. */
 #define STREAM_TIME (1000 * SR_MS)
 
+/* A getter that copies nothing for this long has other work to do. */
+#define BETWEEN_GETS (100 * SR_US)
+
 static uint32_t lane_of(uint64_t tail) { return tail % SR_MAX_LANES; }
 
 /* Nobody waits for a putter, so nobody else would notice that one has died. Without this its seat
@@ -140,6 +143,26 @@ static bool is_oversized(struct sr_queue *q, uint64_t need)
     return p->small_bytes > p->view.bytes / 4;
 }
 
+/* A larger chunk for large items costs as much as dozens of copies. So while a getter is copying an
+ * item out, a putter first lets it finish. Returns whether that made room. */
+static bool let_getter_finish(struct sr_queue *q, uint64_t need)
+{
+    struct sr_queue_putter *p = &q->putter;
+    if (need <= SMALL_CHUNK || 2 * need > sr_chunk_capacity(&p->view))
+        return false;
+    int64_t now = sr_os_now(), seen_copying = now, until = now + sr_queue_copy_time(need);
+    while (!has_room(p, need)) {
+        sr_os_yield();
+        bool is_copying = atomic_load(&q->header->copying) > atomic_load(&q->header->head);
+        now = sr_os_now();
+        if (is_copying)
+            seen_copying = now;
+        if (now > until || now - seen_copying > BETWEEN_GETS)
+            return has_room(p, need);
+    }
+    return true;
+}
+
 /* Makes the lane's last chunk busy, with room for `need` bytes. */
 static int claim_room(struct sr_queue *q, uint64_t need)
 {
@@ -148,7 +171,7 @@ static int claim_room(struct sr_queue *q, uint64_t need)
     if (status || !p->view.chunk)
         return status ? status : add_chunk(q, need, false);
     uint64_t write = p->written | SR_CHUNK_IDLE;
-    if (!has_room(p, need) || is_oversized(q, need))
+    if ((!has_room(p, need) && !let_getter_finish(q, need)) || is_oversized(q, need))
         return add_chunk(q, need, atomic_load(&p->view.chunk->write) == write);
     /* [claim] fails on a chunk that was sealed, or in which a predecessor was killed. */
     if (!atomic_compare_exchange_strong(&p->view.chunk->write, &write, write | SR_CHUNK_BUSY))
