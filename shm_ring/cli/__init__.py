@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="shm-ring", description="Shared-memory rings and batched inference."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in arguments[:1]:  # the others' imports would only slow this one down
@@ -44,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help()
+        return 0
     try:
         return int(options.run(options) or 0)
     except KeyboardInterrupt:

@@ -21,6 +21,7 @@ _KINDS = {
     _core.OBJECTS: "object ring",
     _core.CHANNEL: "channel",
 }
+_BOUNDED_KINDS = _core.RECORDS, _core.BYTES  # the others take memory as their contents need it
 _SIDES = ("request", "reply", "state", "params")
 
 
@@ -49,7 +50,7 @@ def inspect_file(name: str) -> Report | None:
         "abandoned": False,
         "problem": None,
         "allocated_bytes": facts.st_blocks * 512,
-        "total_bytes": facts.st_size,
+        "total_bytes": None,
     }
     if not stat.S_ISREG(facts.st_mode):
         return report | {"problem": "not a shm_ring segment: it is not a regular file"}
@@ -83,6 +84,8 @@ def _contents(segment: Segment) -> Report:
     sides = [*_SIDES, *(f"{name}.{side}" for name in segment.methods for side in _SIDES[:2])]
     return {
         "kind": "server" if channel and info.store_bytes else _KINDS[info.kind],
+        # The file's own size says nothing: large objects lie far apart in it, with holes between.
+        "total_bytes": info.total_bytes if info.kind in _BOUNDED_KINDS else None,
         "id": f"{info.id:016x}",
         "creator": {"pid": info.creator_pid, "lives": core.creator_lives()},
         "finished": status.finished,

@@ -104,8 +104,11 @@ def _heading(report: Report) -> Text:
 
 
 def _lines(report: Report) -> Iterator[tuple[str, str]]:
-    allocated, total = size_text(report["allocated_bytes"]), size_text(report["total_bytes"])
-    yield "size", f"{allocated} allocated of {total}"
+    allocated, total = size_text(report["allocated_bytes"]), report["total_bytes"]
+    yield (
+        "size",
+        f"{allocated} allocated of {size_text(total)}" if total else f"{allocated} allocated",
+    )
     if report["problem"]:
         yield "problem", report["problem"]
         return
@@ -178,6 +181,7 @@ def _summary(reports: list[Report]) -> str:
     allocated = size_text(sum(report["allocated_bytes"] for report in reports))
     listed = f"{len(reports)} listed, {allocated} allocated" if reports else "No segments"
     lines = [f"{listed}. {DIRECTORY} has {size_text(shutil.disk_usage(DIRECTORY).free)} free."]
+    lines.append("Queues are not listed: their memory has no name, and is not in /dev/shm.")
     if abandoned := sum(report["abandoned"] for report in reports):
         lines.append(f"`shm-ring clean` removes the {abandoned} abandoned.")
     return "\n".join(lines)

@@ -222,3 +222,19 @@ def test_a_closed_pipe_ends_it_quietly(style):
 def test_a_bad_interval_is_refused(interval):
     done = subprocess.run([*COMMAND, "ls", "--interval", interval], capture_output=True, text=True)
     assert done.returncode == 2 and "expected 0.01 to 3600 seconds" in done.stderr
+
+
+def test_a_ring_with_a_large_object_shows_only_the_memory_that_it_takes(name):
+    with Ring(object, producers=2, name=name) as ring, ring.producer(), ring.producer() as second:
+        second.put(bytes(3 << 20))
+        assert path_of(name).stat().st_size > 1 << 36
+        assert listing()[name]["total_bytes"] is None
+        assert block_of(name)[1] == "size 5 MiB allocated"
+
+
+def test_it_says_that_queues_are_not_listed():
+    assert "Queues are not listed" in shm_ring("ls").stdout
+
+
+def test_the_bare_command_prints_its_help():
+    assert shm_ring().stdout == shm_ring("--help").stdout
