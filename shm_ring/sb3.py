@@ -94,6 +94,7 @@ class VecEnv(vec_env.VecEnv):
 
     def step_async(self, actions: Any) -> None:
         """Begin a step."""
+        self._engine.idle_threads.before_step()
         self._step = self._begin(self._batch.step_command(actions, iter))
         self._engine.flush()
 

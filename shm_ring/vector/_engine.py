@@ -35,6 +35,7 @@ from ._failures import name_envs, revive
 from ._handle import WorkerHandle, dismiss
 from ._makers import Maker
 from ._memory import SharedFile
+from ._openmp import IdleThreads
 from ._rules import Rules
 from ._task import Command, Task
 
@@ -85,6 +86,7 @@ class Engine:
         count = min(count, len(makers), _core.MAX_LANES)
         self.workers: list[WorkerHandle] = []  # in the order of their environments
         self.restart = restart
+        self.idle_threads = IdleThreads()
         self.checkpoint: Checkpoint | None = None  # while there is one, the dead are replaced
         self._how = StartMethod(context, name="shm_ring vector worker", daemon=daemon)
         self._open: dict[int, Task] = {}  # by serial, until they are answered

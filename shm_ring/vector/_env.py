@@ -160,6 +160,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self._require_idle("step_async")
         if self._device:
             actions = self._device.download(actions)
+        self._engine.idle_threads.before_step()
         self._begin("step", self._batch.step_command(actions, self._iterate))
 
     def step_wait(self, timeout: float | None = None) -> Step:
