@@ -25,7 +25,7 @@ from .._objects.errors import Failure, force_attribute
 from .._process import exit as _exit
 from .._queue import Queue
 from . import messages
-from .errors import WorkerDied, add_note
+from .errors import WorkerDied, unpickling_failure
 from .ledger import MOST_WORKERS, Job, Ledger, Task
 from .pickling import Codec, definitions_in_workers
 from .worker import Setup
@@ -34,8 +34,11 @@ from .workers import Workers
 # Beyond those that can run, this many tasks are sent ahead, or fewer if they are large.
 _MOST_AHEAD = 1024
 _MOST_BYTES_AHEAD = 16 << 20
+_MOST_REFERENCES_AHEAD = 128  # most of which keep a descriptor open until a worker has them
 _MOST_ANSWERS_AT_ONCE = 256
 _MOST_CONCURRENCY = 16_384
+# Cancelled tasks stay in the queue too, and tickets must not come round to their claims' words.
+_MOST_QUEUED = _core.CLAIM_WORDS // 4
 
 _LOOK_PERIOD = 0.05  # between the looks for deaths and timeouts
 _SPLIT_DELAY = 0.005  # for which a worker is idle before it gets a part of another's chunk
@@ -89,6 +92,7 @@ class Engine:
         self._sending = threading.RLock()  # held to move a task on from `_waiting`, or cancel one
         self._last_ticket = 0
         self._recent_bytes = _MOST_BYTES_AHEAD  # of a task or an answer; it is high until known
+        self._most_queued = _MOST_QUEUED
 
         self._tasks: Queue[Any] = Queue()
         self._answers: Queue[Any] = Queue()
@@ -223,6 +227,8 @@ class Engine:
             self._is_asleep = self._has_room()
             if self._is_asleep and self._waiting:
                 timeout = 0
+            elif not self._is_asleep and len(open_tasks) < self.capacity:
+                timeout = min(timeout, 0.001)  # no answer tells when the queue has grown shorter
             was_quiet = not self._receive(timeout, _MOST_ANSWERS_AT_ONCE, _MOST_BYTES_AHEAD / 4)
 
             is_due = time.monotonic() >= next_look
@@ -233,9 +239,8 @@ class Engine:
                 self._feed_idle_workers()
 
     def _has_room(self) -> bool:
-        """Cancelled tasks stay in the queue, and must not come round to their claims' words."""
-        is_short = self._tasks.qsize() < _core.CLAIM_WORDS // 4
-        return is_short and len(self._ledger.tasks) < self.most_ahead()
+        most_queued = self._most_queued if self._ledger.references else _MOST_QUEUED
+        return self._tasks.qsize() < most_queued and len(self._ledger.tasks) < self.most_ahead()
 
     def _send_waiting(self) -> None:
         failed: list[tuple[Task, BaseException]] = []
@@ -267,8 +272,9 @@ class Engine:
             open_tasks[ticket] = task
             if references:
                 ledger.references[ticket] = references
-            if size > self._recent_bytes:
-                self._recent_bytes = size
+                self._most_queued = max(_MOST_REFERENCES_AHEAD // len(references), 1)
+            if references or size > self._recent_bytes:  # which may have used up the room
+                self._recent_bytes = max(size, self._recent_bytes)
                 return
 
     def _receive(self, timeout: float, most: int, most_bytes: float) -> bool:
@@ -289,8 +295,8 @@ class Engine:
                 if not succeeded:
                     ticket, value = -ticket, self._revive(value)
             except BaseException as error:
-                ticket, succeeded, value = messages.ticket_in(pieces), False, error
-                add_note(error, "The task's result could not be unpickled.")
+                ticket, succeeded = messages.ticket_in(pieces), False
+                value = unpickling_failure(error, "result", self.options.is_executor)
             if task := open_tasks.pop(ticket, None):
                 if references:
                     references.pop(ticket, None)

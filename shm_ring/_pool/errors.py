@@ -1,5 +1,6 @@
-"""`WorkerDied`. It is apart from the other errors because its base is slow to import."""
+"""The pools' errors. `WorkerDied` is apart from the others, as its base is slow to import."""
 
+import traceback
 from concurrent.futures.process import BrokenProcessPool
 
 from .._errors import PeerDied
@@ -15,3 +16,14 @@ class WorkerDied(PeerDied, BrokenProcessPool):
 def add_note(error: BaseException, text: str) -> None:
     """Unlike the method, this also works on a frozen dataclass."""
     force_attribute(error, "__notes__", [*getattr(error, "__notes__", ()), text])
+
+
+def unpickling_failure(error: BaseException, part: str, is_executor: bool) -> BaseException:
+    """Return a task's error. An executor's has the standard type, although the pool goes on."""
+    text = f"this task's {part} could not be unpickled"
+    if not is_executor:
+        add_note(error, text)
+        return error
+    broken = BrokenProcessPool(f"{text}: {traceback.format_exception_only(error)[0].strip()}")
+    broken.__cause__ = error
+    return broken

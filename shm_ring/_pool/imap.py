@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, Generic, Self, TypeVar
 
+from .._objects.references import Reference
 from .engine import Engine
 from .ledger import Job
 from .messages import Function
@@ -32,6 +33,7 @@ class IMapIterator(Job, Generic[_T]):
         self._engine, self._is_ordered = engine, is_ordered
         self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._early: dict[int, tuple[bool, Any]] = {}  # by index, until it is their turn
+        self._references: list[Reference] = []  # its function's
         self._length: int | None = None
         self._errors: list[BaseException] = []  # the iterable's, which comes last
         self._delivered = 0
@@ -137,9 +139,15 @@ class IMapIterator(Job, Generic[_T]):
     def _end_if_complete(self) -> None:
         """Two threads may both find it so, which does no harm."""
         if self._delivered == self._length:
+            self._let_go()
             self._outcomes.put(_END)
             self._pool = None
 
     def _abandon(self) -> None:
         if self._delivered != self._length:
+            self._let_go()
             self._outcomes.put(_ABANDONED)
+
+    def _let_go(self) -> None:
+        for reference in self._references:  # each may be withdrawn twice
+            reference.withdraw()

@@ -27,7 +27,7 @@ STARRED_CHUNK: Final = 3  # [function(*item) for item in arguments]
 
 # The forms of its function.
 ITSELF: Final = 0
-PICKLED: Final = 1  # bytes, from which each task gets its own copy
+PICKLED: Final = 1  # a parcel's pieces, from which each task gets its own copy
 NAMED: Final = 2  # bytes that only name it, so a worker loads them once
 
 # A worker's news.

@@ -16,15 +16,18 @@ from collections.abc import Callable, Mapping
 from multiprocessing import reduction
 from typing import Any
 
+import cloudpickle
+
 from .._objects import code, data
-from .._objects.references import Reference
+from .._objects.lasting import LastingDescriptor
+from .._objects.references import Descriptor, Reference, withdraw
 from .messages import ITSELF, NAMED, PICKLED, Function
 
 _MAIN = "__main__", "__mp_main__"
 _MOST_NAMES = 256
+_MOST_COPIED_BYTES = 1 << 20  # of the arrays in a function that is pickled once
 
 _REDUCERS = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-_CALLABLES = functools.partial, types.MethodType, types.MethodDescriptorType
 
 
 def definitions_in_workers(start_method: str) -> dict[str, object]:
@@ -88,13 +91,13 @@ class _ItemPickler(code.ItemPickler):
 
 
 class _ReusablePickler(_ItemPickler):
-    """Refuses what must be pickled anew for each receiver, such as a descriptor."""
+    """For a pickle that many tasks load."""
 
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if issubclass(kind, Reference) or (kind in _REDUCERS and kind not in _CALLABLES):
-            raise pickle.PicklingError(f"a {kind.__name__} can be unpickled only once")
-        return super().reducer_override(value)
+    def _reduce_reference(self, reference: Reference) -> Any:
+        if not isinstance(reference, Descriptor):
+            raise pickle.PicklingError(f"a {type(reference).__name__} is for one receiver")
+        self.references.append(lasting := LastingDescriptor(reference))
+        return lasting.__reduce__()
 
 
 class _ResultPickler(_ItemPickler):
@@ -145,27 +148,44 @@ class Codec:
             return ITSELF, function
         if known := self._named.get(function):
             return known
-        with contextlib.suppress(Exception):
-            name = pickle.dumps(function, 5)
-            if name == self._dumps_for_reuse(function):
-                if len(self._named) >= _MOST_NAMES:
-                    self._named.clear()
-                self._named[function] = NAMED, name
-                return NAMED, name
-        return ITSELF, function
+        if not self._is_in_workers(function):
+            return ITSELF, function
+        try:
+            name = pickle.dumps(function)
+        except Exception:  # it has no name by which it can be imported
+            return ITSELF, function
+        if len(self._named) >= _MOST_NAMES:
+            self._named.clear()
+        self._named[function] = NAMED, name
+        return NAMED, name
 
-    def for_many_tasks(self, function: Any) -> Function:
-        """The same, but it is pickled only once if that can be done."""
+    def _is_in_workers(self, function: Any) -> bool:
+        if function.__module__ in _MAIN:
+            return _is_named_in(self._definitions, function)
+        return not cloudpickle.list_registry_pickle_by_value()
+
+    def for_many_tasks(self, function: Any, references: list[Reference]) -> Function:
+        """The same, but it is pickled only once if that can be done.
+
+        What is added to `references` must be withdrawn when the last of those tasks has ended.
+        """
         packed = self.for_one_task(function)
-        if packed[0] == ITSELF:
-            with contextlib.suppress(Exception):  # each task meets a true error again
-                if isinstance(pickled := self._dumps_for_reuse(function), bytes):
-                    return PICKLED, pickled
+        if packed[0] == NAMED:
+            return packed
+        with contextlib.suppress(Exception):  # each task meets a true error again
+            pieces = self._dumps_for_reuse(function, references)
+            if all(isinstance(each, LastingDescriptor) for each in references):
+                if isinstance(pieces, bytes):
+                    return PICKLED, pieces
+                head, *arrays = pieces
+                if sum(array.nbytes for array in arrays) <= _MOST_COPIED_BYTES:
+                    return PICKLED, [head, *(array.copy() for array in arrays)]
+        withdraw(references)
         return packed
 
-    def _dumps_for_reuse(self, function: Any) -> object:
+    def _dumps_for_reuse(self, function: Any, references: list[Reference]) -> bytes | list[Any]:
         pickler: Any = functools.partial(_ReusablePickler, self._definitions)
-        return data.dumps(data.Wrapped(pickler, function), [])
+        return data.dumps(data.Wrapped(pickler, function), references)
 
     def for_start(self, value: Any) -> Any:
         return AtStart(value, self._definitions)

@@ -170,7 +170,9 @@ class Pool:
             size = chunksize or max(-(-len(items) // (4 * self._processes)), 1)  # rounded up
         starts = range(0, len(items), size)
         result._expect(len(items), len(starts), may_be_split=chunksize is None and size > 1)
-        form, function = engine.codec.for_many_tasks(func)
+        if not items:
+            return result
+        form, function = engine.codec.for_many_tasks(func, result._references)
         for start in starts:
             engine.add((result, start, (kind, form, function, items[start : start + size])))
         return result
@@ -181,7 +183,7 @@ class Pool:
         self._check_running()
         _check_chunksize(chunksize)
         results: IMapIterator[Any] = IMapIterator(self, self._engine, is_ordered=is_ordered)
-        function = self._engine.codec.for_many_tasks(func)
+        function = self._engine.codec.for_many_tasks(func, results._references)
         if chunksize == 1 or self._engine.options.concurrency > 1:
             results._start(messages.ITEM, function, iterable)
             return results

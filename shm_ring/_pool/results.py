@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .._errors import Closed
+from .._objects.references import Reference, withdraw
 from .ledger import Job
 
 _T = TypeVar("_T")
@@ -77,6 +78,7 @@ class MapResult(AsyncResult[list[_T]]):
 
     def _expect(self, length: int, chunks: int, may_be_split: bool) -> None:
         self._value = [None] * length
+        self._references: list[Reference] = []  # its function's
         self._chunks_left, self._may_be_split = chunks, may_be_split
         if not chunks:
             self._is_over.set()
@@ -92,4 +94,9 @@ class MapResult(AsyncResult[list[_T]]):
             self._success, self._value = False, value
         self._chunks_left -= 1
         if not self._chunks_left:
+            withdraw(self._references)
             super()._finish(0, self._success, self._value)
+
+    def _abandon(self) -> None:
+        withdraw(self._references)
+        super()._abandon()

@@ -9,12 +9,16 @@ from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined
 from typing import Any, NamedTuple
 
 from .._checks import brief
+from .._objects import data, lasting
 from .._objects.errors import Failure
 from .._process.child import Link
 from .._queue import Queue
 from . import messages
+from .errors import unpickling_failure
 from .messages import CALL, CHUNK, ITEM, NAMED, PICKLED, Message, SharedClaims
 from .pickling import AtStart, wrap_result
+
+_KEEPING_TIME = 0.1  # for which an idle worker keeps its last function's descriptors
 
 _load_named = functools.lru_cache(256)(pickle.loads)
 
@@ -66,6 +70,7 @@ class _Runner:
         self._tasks, self._answers = setup.tasks, setup.answers
         self._claims = setup.shared.claims
         self._tasks_left = setup.most_tasks or sys.maxsize
+        self._last_loaded = b""
         self.was_dismissed = False
 
     def run_one_by_one(self) -> None:
@@ -91,14 +96,17 @@ class _Runner:
     def _take(self) -> tuple[int, Message] | None:
         """Wait for the next task, and return it with its ticket; or None if there is no more."""
         while self._tasks_left:
+            timeout = _KEEPING_TIME if lasting.fetched else None
+            taken = self._tasks._take_packed(timeout, self._claims, self._index)
+            if taken is None:
+                lasting.fetched.clear()
+                continue
             self._tasks_left -= 1
-            taken = self._tasks._take_packed(None, self._claims, self._index)
-            assert taken
             ticket, _, pieces = taken
             try:
                 message = self._tasks._unpack(pieces)
             except BaseException as error:
-                self._fail(ticket, error)
+                self._fail(ticket, unpickling_failure(error, "call", self._setup.is_executor))
                 continue
             if message is None:
                 self.was_dismissed = True
@@ -112,7 +120,7 @@ class _Runner:
             if form == NAMED:
                 function = _load_named(function)
             elif form == PICKLED:
-                function = pickle.loads(function)
+                function = self._load(function)
             if kind == ITEM:
                 result = function(arguments)
             elif kind == CALL:
@@ -130,6 +138,14 @@ class _Runner:
             if not self._setup.is_executor:
                 error = MaybeEncodingError(error, _Brief(result))
             self._fail(ticket, error)
+
+    def _load(self, pieces: Any) -> Any:
+        """Return a new copy of a function. Its descriptors are kept for the next copy."""
+        head = pieces if isinstance(pieces, bytes) else pieces[0]
+        if head != self._last_loaded:
+            lasting.fetched.clear()
+            self._last_loaded = head
+        return data.loads(pieces)
 
     def _run_chunk(self, ticket: int, kind: int, function: Any, items: list[Any]) -> list[Any]:
         """The owner sees how far it has come, and may give the rest to other workers."""

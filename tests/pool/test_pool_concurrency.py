@@ -5,7 +5,10 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import os
+import resource
 import time
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ from pool_tasks import kill_own_worker
 import shm_ring
 from shm_ring import Pool, WorkerDied
 
-from support import FORK, PATIENCE
+from support import FORK, PATIENCE, alone, wait_until
 
 OWNER = contextvars.ContextVar("owner", default="nobody")
 RUNNING = []
@@ -141,3 +144,28 @@ def test_collate_gives_the_default_batches():
     for bad, error in ([np.zeros(1), np.zeros(2)], RuntimeError), ([np.array(["a"])], TypeError):
         with pytest.raises(error):
             shm_ring.collate(bad)
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="it needs torch")
+@alone
+def test_many_tasks_with_shared_tensors_need_few_descriptors():
+    import torch
+
+    counts = [torch.zeros(600).share_memory_() for _ in range(20)]
+
+    def count(counts, own, number):
+        own += 1  # a tensor that is not shared is each task's own
+        counts[-1][number] += own.item()
+
+    task = functools.partial(count, counts, torch.zeros(1))
+    with Pool(2, context=FORK, concurrency=64) as pool:
+        pool.apply(task, (0,))
+        before = len(os.listdir("/proc/self/fd"))
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (before + 300, most))
+        pool.map(task, range(1, 300))
+        list(pool.imap(task, range(300, 560)))
+        for result in [pool.apply_async(task, (number,)) for number in range(560, 600)]:
+            result.get(PATIENCE)
+        assert counts[-1].tolist() == [1] * 600
+        wait_until(lambda: len(os.listdir("/proc/self/fd")) <= before)

@@ -161,7 +161,12 @@ def test_what_cannot_be_unpickled_fails_only_its_task():
         ]
         concurrent.futures.wait(futures, PATIENCE)
     kinds = [type(future.exception()) for future in futures]
-    assert kinds == [KeyError, KeyError, TwoArguments, WorkerDied, type(None)]
+    assert kinds == [BrokenProcessPool, BrokenProcessPool, TwoArguments, WorkerDied, type(None)]
+    assert str(futures[1].exception()).endswith("result could not be unpickled: KeyError: 2")
+    with Pool(1, context=FORK) as pool:
+        for call in (identity, [LoadsAs(fail_on, 1, 1)]), (LoadsAs, [fail_on, 2, 2]):
+            with pytest.raises(KeyError, match="could not be unpickled"):
+                pool.apply(*call)
 
 
 def test_a_callback_that_raises_stops_nothing(caplog):
