@@ -29,6 +29,7 @@ class Scheduler(Waits):
         self._main = getcurrent()
         self._context = contextvars.copy_context()
         self._modes = torch_modes.set_aside()
+        # Each takes itself off when it runs, so that a signal handler's exception loses none.
         self._this_turn: collections.deque[Any] = collections.deque()
         self._next_turn: list[Any] = []
         self._turn_began = 0.0
@@ -63,6 +64,7 @@ class Scheduler(Waits):
         return new
 
     def _call(self, function: Callable[[], None]) -> None:
+        self._this_turn.popleft()
         torch_modes.call_in(self._modes, function)
         self.count -= 1
         self._this_turn += self._awaiting_an_end
@@ -80,13 +82,29 @@ class Scheduler(Waits):
                 _core.sleep_on(words, seconds)
         self._turn_began = time.monotonic()
         while turn:
-            turn.popleft().switch()
+            if turn[0].dead:
+                turn.popleft()
+            else:
+                turn[0].switch()
+
+    def await_reply(self, seconds: float | None, seat: _core.ClientSeat, call: object) -> None:
+        """This is the base's, made short for the wait that every step of an actor has."""
+        calls, current = self._calls.get(seat), getcurrent()
+        if calls is None or seconds is not None or current is self._main:
+            return super().await_reply(seconds, seat, call)
+        try:
+            calls[current] = call
+            self._suspend(current)
+        finally:
+            del calls[current]
 
     def _new_waiter(self) -> Any:
         current = getcurrent()
         return None if current is self._main else current
 
     def _suspend(self, waiter: Any) -> None:
+        """It goes straight to the next, which saves a switch."""
         modes = torch_modes.set_aside()
-        self._main.switch()
+        (self._this_turn[0] if self._this_turn else self._main).switch()
+        self._this_turn.popleft()
         torch_modes.restore(modes)

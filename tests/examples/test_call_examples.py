@@ -17,10 +17,12 @@ from support import PATIENCE, ROOT, wait_until
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def test_served_searches_equal_the_networks_own():
-    output, with_torch = run_example("tree_search.py --actors 3 --moves 10 --simulations 12")
-    assert numbers(output, "# searches equal") == [30]
-    assert numbers(output, "# calls") == [30 * 13] and with_torch == 0
+def test_self_play_learns_to_beat_a_random_player():
+    pytest.importorskip("torch")
+    output, _ = run_example("self_play.py --rounds 2 --games 32 --simulations 20 --device cpu")
+    wins, losses = numbers(output, "after: wins #%, loses #%")
+    assert numbers(output, "before: wins #%")[0] < 60 and wins > 70 and losses < 20
+    assert numbers(output, "# moves/s")[0] > 0
 
 
 @pytest.fixture
