@@ -16,7 +16,7 @@ import torch
 from ._plan import Axis, Code, Form, Runner
 from ._verify import MIXES_ROWS, probe_weights, verify
 from .tracing._source import source_of
-from .tracing._trace import Trace, trace_call
+from .tracing._trace import Trace, Tracer
 from .tracing._trees import Outline, rebuild
 from .tracing._trust import words
 from .tracing._verdict import Unservable
@@ -98,7 +98,7 @@ class Planner:
             inputs[index] = tensor
         args, kwargs = rebuild(self._arguments, inputs)
         try:
-            outcome = trace_call(self._function, self._module, args, kwargs, is_real=False)
+            outcome = Tracer(is_real=False).call(self._function, self._module, args, kwargs)
         except Unservable:
             raise
         except Exception:
@@ -122,6 +122,9 @@ class Planner:
             raise Unservable(_NO_AXIS)
         if trace.draws != [count * draws for draws in single.draws]:
             raise Unservable(_ONE_DRAW)
+        # No probe need set off an `any()` or a `max()` over the whole batch, but its size shows it.
+        if [size * _COUNTS[0] for size in trace.sizes] != [size * count for size in first.sizes]:
+            raise Unservable(MIXES_ROWS)
 
 
 def _computations(trace: Trace) -> list[str]:

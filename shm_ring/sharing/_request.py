@@ -82,6 +82,8 @@ class Request:
                 plan = make_plan()
             except Unservable as error:
                 refusal = Refusal(str(error))
+            except (RuntimeError, MemoryError) as error:  # such as no room for the probes' weights
+                refusal = Refusal(f"it cannot be checked ({str(error)[:200]})")
             except WeightsMoved:
                 refusal = Refusal("its weights changed while it was checked", is_lasting=False)
             except BaseException:
@@ -142,7 +144,7 @@ def _source_of(weight: Weight, link: Link, guard: Guard) -> SharedTensor | Const
     shared = describe(_mirror.shared_version_of(tensor))
     if shared and shared.file in link.facts.files:
         return shared
-    if isinstance(tensor, torch.nn.Parameter) and tensor.numel():
+    if (weight.is_registered or isinstance(tensor, torch.nn.Parameter)) and tensor.numel():
         raise Unservable(f"its weight {weight.label!r} was rebound, and is this process's own")
     if tensor.nbytes > SMALL_BYTES or not tensor.is_contiguous():
         raise Unservable(f"it uses {weight.label!r}, a large tensor that is not a shared weight")

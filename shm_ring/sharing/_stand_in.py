@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import inspect
 import types
@@ -21,13 +22,14 @@ from ._planner import Planner
 from ._request import CHANGES_TOO_OFTEN, NO_REPLY, NotNow, Request, UnknownPlan
 from ._status import RUN_IN_ACTORS
 from .tracing._guard import Guard
-from .tracing._trace import Outcome, trace_call
+from .tracing._trace import Outcome, Tracer
 from .tracing._trees import Outline, outline_of
-from .tracing._verdict import Unservable
+from .tracing._verdict import IMPORTS, Unservable
 
 # Where this thread or task is: in no call of a stand-in; in one that runs here, whose inner calls
-# may be served; or in one whose inner calls run here too.
+# may be served; in one whose inner calls run here too; or in the call of a `Tracer`.
 _OUTSIDE, _AROUND_OTHERS, _ALL_HERE = range(3)
+_place: contextvars.ContextVar[int | Tracer]
 _place = contextvars.ContextVar("shm_ring stand-in", default=_OUTSIDE)
 
 _MOST_KINDS, _MOST_VARIANTS = 256, 8
@@ -76,7 +78,12 @@ class _ServedMethod(_Method):
         module, link = self._reference(), self._link
         if module is None:
             return getattr(self._host.module(), self.__name__)(*args, **kwargs)
-        if _is_compiling() or (place := _place.get()) == _ALL_HERE:
+        if _is_compiling():
+            return self.__func__(module, *args, **kwargs)
+        if getattr(type(module), self.__name__) is not self.__func__:
+            return self._follow_the_class(module)(*args, **kwargs)
+        place = _place.get()
+        if place == _ALL_HERE or (isinstance(place, Tracer) and not place.has_given_up()):
             return self.__func__(module, *args, **kwargs)
         if place == _OUTSIDE:
             link.words[link.call_counter] += 1
@@ -96,6 +103,15 @@ class _ServedMethod(_Method):
             return self.__func__(module, *args, **kwargs)
         finally:
             _place.reset(token)
+
+    def _follow_the_class(self, module: nn.Module) -> Any:
+        """The program has replaced the method in the class, or the module's class."""
+        member = inspect.getattr_static(type(module), self.__name__)
+        if not isinstance(member, types.FunctionType):
+            return member.__get__(module) if hasattr(member, "__get__") else member
+        self.__func__ = member
+        self.forget()
+        return self
 
     def _serve(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Return the result, or NO_REPLY if the call is yet to be run here."""
@@ -139,13 +155,14 @@ class _ServedMethod(_Method):
     ) -> Any:
         """Run the call here while it is traced, and find out whether its like can be served."""
         arguments: Outline = outline_of((args, kwargs), [])
-        with _all_here():
-            outcome = trace_call(self.__func__, module, args, kwargs, is_real=True)
+        tracer = Tracer(is_real=True)
+        with _placed(tracer):
+            outcome = tracer.call(self.__func__, module, args, kwargs)
         try:
             if outcome.trace is None:
                 raise self._refusal(outcome)
             planner = Planner(self.__func__, module, arguments, inputs, outcome.trace)
-            with _all_here():
+            with _placed(_ALL_HERE):
                 request = Request(self._link, self._label, inputs, outcome, planner)
         except Unservable as error:
             if not isinstance(error, NotNow):
@@ -162,10 +179,10 @@ class _ServedMethod(_Method):
         return outcome.result
 
     def _refusal(self, outcome: Outcome) -> Unservable:
-        if outcome.guard.holds():
+        if outcome.reason != IMPORTS and outcome.guard.holds():
             return Unservable(outcome.reason)
         outcome.guard.forget_what_changed()
-        # The first call may only have filled a cache, so it takes a second one that writes.
+        # The first call may only have filled a cache, so it takes a second one that does so.
         was_first, self._has_written = not self._has_written, True
         return NotNow(outcome.reason) if was_first else Unservable(outcome.reason)
 
@@ -180,8 +197,8 @@ class _ServedMethod(_Method):
 
 
 @contextlib.contextmanager
-def _all_here() -> Iterator[None]:
-    token = _place.set(_ALL_HERE)
+def _placed(place: int | Tracer) -> Iterator[None]:
+    token = _place.set(place)
     try:
         yield
     finally:
@@ -221,10 +238,8 @@ def make_stand_in(module: nn.Module, link: Link, path: str) -> None:
     attributes, host = vars(module), _Host(module, link, path)
     for name, function in _servable_methods(type(module)).items():
         attributes.setdefault(name, _ServedMethod(host, name, function))
-    attributes.setdefault("__getstate__", _Method(host, "__getstate__", _ordinary_state))
-    attributes.setdefault(
-        "__prepare_scriptable__", _Method(host, "__prepare_scriptable__", _retire)
-    )
+    for name, function in _SPECIAL_METHODS.items():
+        attributes.setdefault(name, _Method(host, name, function))
 
 
 def _remove_methods(attributes: dict[str, Any], _reference: Any = None) -> None:
@@ -240,6 +255,18 @@ def _ordinary_state(module: nn.Module) -> Any:
     if not isinstance(state, dict):
         return state
     return {name: value for name, value in state.items() if not isinstance(value, _Method)}
+
+
+def _ordinary_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A class's own `__deepcopy__` may copy the attributes as they are, so ours step aside."""
+    attributes = vars(module)
+    methods = {name: value for name, value in attributes.items() if isinstance(value, _Method)}
+    try:
+        for name in methods:
+            del attributes[name]
+        return copy.deepcopy(module, memo)
+    finally:
+        attributes.update(methods)
 
 
 def _retire(module: nn.Module) -> nn.Module:
@@ -263,4 +290,9 @@ def _servable_methods(cls: type) -> dict[str, Callable[..., Any]]:
     return {name: each for name, each in methods.items() if not inspect.isgeneratorfunction(each)}
 
 
+_SPECIAL_METHODS: dict[str, Callable[..., Any]] = {
+    "__getstate__": _ordinary_state,
+    "__deepcopy__": _ordinary_copy,
+    "__prepare_scriptable__": _retire,
+}
 _MODULES_OWN = {*dir(nn.Module), "reset_parameters"}

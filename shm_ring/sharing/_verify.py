@@ -29,8 +29,9 @@ def probe_weights(weights: Sequence[Weight]) -> list[torch.Tensor]:
     Weights that are all alike, such as a head of zeros, would hide a fault, so they get some noise.
     """
     copies, generator = [], torch.Generator().manual_seed(0)
-    for tensor, _, is_table in weights:
-        is_kept = is_table and tensor.nbytes > _LARGE_TABLE
+    for weight in weights:
+        tensor = weight.tensor
+        is_kept = weight.is_table and tensor.nbytes > _LARGE_TABLE
         copy = tensor.detach() if is_kept else tensor.detach().clone()
         if not is_kept and copy.is_floating_point() and copy.numel() and copy.min() == copy.max():
             copy += torch.empty_like(copy).uniform_(0.02, 0.2, generator=generator)

@@ -1,6 +1,7 @@
 """Which calls are served, and that each gives what it gives under `share_memory()`."""
 
 import collections
+import copy
 import dataclasses
 import random
 import time
@@ -139,6 +140,11 @@ def note_size(m, x):
     return m.net(x) * m.size
 
 
+def tag_a_weight(m, x):
+    m.net[0].bias.calls = getattr(m.net[0].bias, "calls", 0) + 1
+    return m.net(x) * m.net[0].bias.calls
+
+
 def python_noise(m, x):
     return m.net(x) + 0 * random.random()
 
@@ -148,6 +154,8 @@ UNSERVED = {
     "mixes the rows of": lambda: with_mlp(
         lambda m, x: (m.net(x) - 1e-3 * x.sum() + m.b).argmax(1), b=torch.tensor([99.0, 0])
     ),
+    "mixes the rows of a": lambda: with_mlp(lambda m, x: m.net(x) * ~(x > 1e9).any()),
+    "it writes to": lambda: with_mlp(tag_a_weight),
     "a Python value": lambda: with_mlp(lambda m, x: m.net(x) if x.sum() > 0 else -m.net(x)),
     "Python value": lambda: with_mlp(lambda m, x: m.net(x).argmax().item()),
     "depends on a tensor's values": lambda: with_mlp(lambda m, x: m.net(x)[m.net(x) > 0]),
@@ -222,6 +230,8 @@ CHANGES = {
     "a global": lambda m: globals().update(SCALE=5.0),
     "a function of torch": lambda m: setattr(F, "relu", torch.sigmoid),
     "a class's method": lambda m: setattr(nn.Tanh, "forward", lambda self, x: x),
+    "its own class's method": lambda m: setattr(Net, "forward", lambda self, x: -self.net(x)),
+    "a parametrization": lambda m: nn.utils.parametrizations.weight_norm(m.net[0]),
     "an instance's method": lambda m: setattr(m.net[1], "forward", torch.cos),
     "a layer": lambda m: m.net.__setitem__(1, nn.Softplus()),
     "one more layer": lambda m: m.net.append(nn.Sigmoid()),
@@ -247,7 +257,8 @@ def test_a_call_sees_what_its_process_changed(name):
             results = [model(*row(seed)) for seed in range(2)]
             torch.manual_seed(1)
             CHANGES[name](model)
-            return results + [model(*row(seed)) for seed in range(4)], list(HISTORY)
+            results += [model(*row(seed)) for seed in range(4)]
+            return results, copy.deepcopy(model)(*row(0)), list(HISTORY)
 
     options = types.SimpleNamespace(gain=1.0)
     model = with_mlp(scaled, gain=1.0, options=options, gains={"a": [1.0]}, w=torch.ones(2))
@@ -305,6 +316,31 @@ def test_any_method_is_served_and_so_is_a_frozen_model_with_gradients_on():
 
     stats = compare(Methods(), program)
     assert stats["requests"] == 3 and list(stats["unserved"]) == ["from_numpy"]
+
+
+def test_a_call_with_a_transform_inside_runs_in_the_actor():
+    stats = compare(with_mlp(lambda m, x: m.net(x) + torch.vmap(torch.sum)(x)), repeatedly(row))
+    assert list(stats["unserved"]) == ["forward"]
+
+
+def test_the_calls_inside_one_long_call_are_served():
+    def episode(m, x):
+        return [m.net(x * step).argmax().item() for step in range(50)]
+
+    stats = compare(with_mlp(episode), torch.no_grad()(lambda model: model(noise(1, 4))))
+    assert stats["requests"] == 49
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_and_compiled_models_run_in_the_actor():
+    def program(model):
+        compiled = torch.compile(model.net, backend="eager")
+        with torch.no_grad():
+            return [each(*row(seed)) for seed in range(3) for each in (model, compiled)]
+
+    model = with_mlp(lambda m, x: m.scripted(x) + m.net(x), scripted=torch.jit.script(mlp()))
+    assert "scripted" in compare(model, program)["unserved"]["forward"]
+    compare(torch.jit.script(mlp()), repeatedly(row))
 
 
 def test_an_error_is_the_models_own():

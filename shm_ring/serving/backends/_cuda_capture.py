@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ._torch_private import leave_pool
+
 _T = TypeVar("_T")
 
 # A process may capture only one graph at a time, and may free none meanwhile.
@@ -85,27 +87,12 @@ class GraphSet:
         # Python cannot tell it to stop. So the graph stays, and later ones get another pool.
         keep_for_ever(graph)
         failed_pool, self._pool = self._pool, torch.cuda.graph_pool_handle()
-        _leave_pool(self.stream.device.index, failed_pool)
+        leave_pool(self.stream.device.index, failed_pool)
         # torch refuses every random draw until a capture has ended well.
         harmless = self._begin()
         torch.zeros(1, device=self.stream.device)
         harmless.capture_end()
         self._graphs.append(harmless)
-
-
-def _leave_pool(device: int, pool: Any) -> None:
-    """End the allocator's capture mode, in which it frees nothing, and give up a hold on the pool.
-
-    torch has no public call for either.
-    """
-    private: Any = torch._C
-    if hasattr(private, "_cuda_endAllocateToPool"):
-        end_capture_mode = private._cuda_endAllocateToPool
-    else:
-        end_capture_mode = private._cuda_endAllocateCurrentStreamToPool  # its older name
-    with contextlib.suppress(RuntimeError):  # a newer torch has ended it already
-        end_capture_mode(device, pool)
-    private._cuda_releasePool(device, pool)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 # mypy: allow-untyped-calls
 import contextlib
 import reprlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
@@ -20,6 +19,7 @@ from ._numpy import NumpyBackend, list_devices
 from ._protocol import Call, Stage
 from ._torch_following import FollowedModel
 from ._torch_models import check_model, module_of, save
+from ._torch_private import has_compiled
 from ._torch_settings import apply_settings, read_autocast, read_settings
 from ._torch_shared import find_shared
 from ._torch_weights import as_weight, copy_in, state_of
@@ -208,8 +208,7 @@ class TorchBackend(NumpyBackend):
         return array, array.dtype
 
     def needs_warming(self) -> bool:
-        dynamo = sys.modules.get("torch._dynamo")
-        return self.config.cuda_graphs or bool(dynamo and dynamo.utils.counters["frames"]["total"])
+        return self.config.cuda_graphs or has_compiled()
 
     def warm(self, stages: list[Stage], calls: list[Call], max_batch: int) -> None:
         for call in calls:

@@ -4,7 +4,6 @@
 import contextlib
 import copy
 import functools
-import inspect
 import io
 import pickle
 import types
@@ -13,26 +12,16 @@ from typing import IO, Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from ..._errors import SpecError
 from ..._objects.code import ModelPickler
 from .._objects import reachable
 from ._numpy import holder_of
 from ._torch_following import FollowedModel, Follower
+from ._torch_private import forms
 from ._torch_shared import SharedModel, SharedTensor, describe
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_EXPORT = "torch.export._unlift"
-_GRAPH_PARTS = {
-    "_graph",
-    "_tracer_cls",
-    "_tracer_extras",
-    "meta",
-    "range_constraints",
-    "train",
-    "eval",
-}
 
 
 class Unwrapped(nn.Module):
@@ -47,32 +36,10 @@ class Unwrapped(nn.Module):
         return self.module(*args, **kwargs)
 
 
-class Generated(nn.Module):
-    """A traced or exported module as its generated code. torch would trace that again, and fail."""
-
-    _function: Any
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self, *args, **kwargs)
-
-
-def _generated_state(module: torch.fx.GraphModule) -> dict[str, Any]:
-    module.code  # noqa: B018 (a lazy one generates it now)
-    state = {key: value for key, value in vars(module).items() if key not in _GRAPH_PARTS}
-    for kind in "_forward_hooks", "_forward_pre_hooks":  # export's own need the graph
-        hooks = state[kind].items()
-        state[kind] = type(state[kind])(
-            (key, hook) for key, hook in hooks if getattr(hook, "__module__", "") != _EXPORT
-        )
-    return state | {"_function": type(module).forward}
-
-
 def module_of(model: Any) -> nn.Module | None:
-    if isinstance(model, torch.ScriptMethod):
-        model = torch.jit._recursive.wrap_cpp_module(model.owner)
-    elif isinstance(model, types.FunctionType):  # torch.compile makes one of a method
-        model = getattr(model, "_torchdynamo_orig_callable", model)
-    module: nn.Module | None = holder_of(model, lambda value: isinstance(value, nn.Module))
+    module: nn.Module | None = holder_of(
+        forms.bare_callable(model), lambda value: isinstance(value, nn.Module)
+    )
     return module
 
 
@@ -143,7 +110,7 @@ def _copy(model: Any, memo: dict[int, Any]) -> Any:
     if isinstance(model, torch.ScriptMethod):
         return getattr(copy.deepcopy(module), model.name)
     if isinstance(model, types.FunctionType):
-        context, inner = _compiled_parts(model)
+        context, inner = forms.compiled_parts(model)
         return context(_copy(inner, memo))
     with contextlib.suppress(Exception):
         return _deep_copy(model, module, dict(memo))
@@ -165,25 +132,6 @@ def _deep_copy(model: Any, module: nn.Module, memo: dict[int, Any]) -> Any:
     if isinstance(model, types.MethodType) and isinstance(module, _PARALLEL):
         return memo[id(module)]
     return copy.deepcopy(model, memo)
-
-
-def _compiled_parts(function: Any) -> tuple[Any, Any]:
-    """Return the context that `torch.compile` made a function with, and what it was made of."""
-    from torch._dynamo.eval_frame import _TorchDynamoContext
-
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is empty
-            if isinstance(cell.cell_contents, _TorchDynamoContext):
-                return cell.cell_contents, function._torchdynamo_orig_callable
-    return _as_it_is, function._torchdynamo_orig_callable
-
-
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
-def _apply(function: Any, value: Any) -> Any:
-    return function(value)
 
 
 class Pickler(ModelPickler):
@@ -209,50 +157,10 @@ class Pickler(ModelPickler):
         if isinstance(value, _PARALLEL):
             return Unwrapped, (value.module,)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, _PARALLEL):
-            return _as_it_is, (value.__self__,)
-        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
-            base: Any = type(value).__bases__[0]
-            return _new, (base,), base.__getstate__(value), None, None, _parametrize
-        if isinstance(value, torch.fx.GraphModule):
-            return _new, (Generated,), _generated_state(value)
-        if isinstance(value, nn.Module) and type(value).__module__ == _EXPORT:
-            return _new, (type(value),), vars(value) | {"forward": _bare(value.forward)}
+            return forms.as_it_is, (value.__self__,)
         if isinstance(value, torch.Generator):
             return _make_generator, (value.device.type, value.get_state().numpy().tobytes())
-        if isinstance(value, types.FunctionType) and _is_compiled_here(value):
-            return _apply, _compiled_parts(value)
-        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return _find_operator, (str(value),)
-        return super().reducer_override(value)
-
-
-def _is_compiled_here(function: Any) -> bool:
-    """A decorated function of a module is imported by its name, compiled as it is."""
-    if "_dynamo" not in function.__code__.co_filename:
-        return False
-    return hasattr(function, "_torchdynamo_orig_callable") and (
-        _compiled_parts(function)[0] is not _as_it_is
-    )
-
-
-def _bare(checks: Any) -> Any:
-    """Return an export's checks of its inputs' shapes, without their wrappers for the compiler."""
-    while "/torch/_dynamo/" in getattr(getattr(checks, "__code__", None), "co_filename", ""):
-        held = inspect.getclosurevars(checks).nonlocals.values()
-        checks = next(each for each in held if isinstance(each, types.FunctionType))
-    return checks
-
-
-def _new(cls: type) -> Any:
-    return object.__new__(cls)
-
-
-def _parametrize(module: Any, attributes: dict[str, Any]) -> None:
-    vars(module).update(attributes)
-    parametrize._inject_new_class(module)
-    for name in module.parametrizations:
-        parametrize._inject_property(module, name)
-    module.__setstate__(attributes)
+        return forms.reduce(value) or super().reducer_override(value)
 
 
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
@@ -267,13 +175,6 @@ def _load_script(archive: bytes, followed: dict[str, torch.Tensor]) -> Any:
 
 def _make_generator(device: str, state: bytes) -> torch.Generator:
     return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-def _find_operator(name: str) -> Any:
-    found: Any = torch.ops
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
 
 
 def save(model: Any, file: IO[bytes]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...serving.backends import _torch_private
 from . import _trust
 from ._reads import Reads
-from ._verdict import Verdict
+from ._verdict import IMPORTS, Unservable, Verdict
 
 # With these, code can take or set an attribute whose name does not stand in it.
 _ANY_NAME = _trust.words("""
@@ -62,13 +62,18 @@ class LineWatcher:
         module = frame.f_globals.get("__name__") or ""
         if module.startswith("shm_ring.sharing") or module == _torch_private.__name__:
             return None
-        if _trust.is_trusted(module):
-            self._on_trusted_call(frame)
-            return None
-        if _trust.is_standard_library(module) or _trust.package_of(module) in ("numpy", "shm_ring"):
-            self._verdict.refuse(f"it calls {module}.{frame.f_code.co_qualname}")
-            return None
-        self._reads.add_names([frame.f_code.co_name], by_user=True)
+        with self._verdict.judging():
+            if _trust.is_trusted(module):
+                self._on_trusted_call(frame)
+                return None
+            if module == "importlib._bootstrap":  # it may only be looking up what is imported
+                if frame.f_code.co_name == "_find_and_load":
+                    raise Unservable(IMPORTS)
+                return None
+            is_foreign = _trust.package_of(module) in ("numpy", "shm_ring")
+            if is_foreign or _trust.is_standard_library(module):
+                raise Unservable(f"it calls {module}.{frame.f_code.co_qualname}")
+            self._reads.add_names([frame.f_code.co_name], by_user=True)
         return self._on_line
 
     def _on_trusted_call(self, frame: types.FrameType) -> None:
@@ -88,19 +93,22 @@ class LineWatcher:
     def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if event != "line" or self._verdict.reason or not self._is_new(frame, frame.f_lineno):
             return self._on_line
-        line, reads = _lines_of(frame.f_code).get(frame.f_lineno), self._reads
-        if line:
-            reads.add_names(line.attributes, by_user=True)
-            for name in line.globals:
-                reads.add_global(frame, name)
-            for name in line.imports:
-                self._add_import(name)
-            if not _ANY_NAME.isdisjoint(line.globals + line.attributes):
-                reads.allow_any_name()
+        if line := _lines_of(frame.f_code).get(frame.f_lineno):
+            with self._verdict.judging():
+                self._add_line(frame, line)
         return self._on_line
+
+    def _add_line(self, frame: types.FrameType, line: _Line) -> None:
+        self._reads.add_names(line.attributes, by_user=True)
+        for name in line.globals:
+            self._reads.add_global(frame, name)
+        for name in line.imports:
+            self._add_import(name)
+        if not _ANY_NAME.isdisjoint(line.globals + line.attributes):
+            self._reads.allow_any_name()
 
     def _add_import(self, name: str) -> None:
         if name not in sys.modules:
-            self._verdict.refuse(f"it imports {name or 'a module'}")
+            raise Unservable(IMPORTS)
         self._reads.add(sys.modules.get(name), name)
         self._reads.add(sys.modules.get(_trust.package_of(name)), name)

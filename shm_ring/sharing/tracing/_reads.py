@@ -70,6 +70,12 @@ class Reads:
         if self._is_new(mapping, key):
             self.add(self.guard.note_entry(mapping, key), label or str(key))
 
+    def is_registered(self, tensor: torch.Tensor) -> bool:
+        """Say whether it is a parameter or a buffer of a module, or stands in the place of one."""
+        modules = (each for each in self._instances if isinstance(each, torch.nn.Module))
+        tables = (table for module in modules for table in self._tables_of(module)[1:])
+        return any(value is tensor for table in tables for value in table.values())
+
     def has_reached(self, value: Any) -> bool:
         return id(value) in self._reached
 
@@ -87,6 +93,7 @@ class Reads:
         self._reached[id(value)] = value
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = label
+            self._add_instance(value) if vars(value) else self.guard.note_length(vars(value))
         elif isinstance(value, type | types.ModuleType):
             self._add_namespace(value, label)
         elif _trust.is_constant(value):

@@ -3,7 +3,6 @@
 # mypy: allow-untyped-calls
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ _REFUSED = {"as_strided", "grad", "set_", "cuda", "share_memory_", "pin_memory",
 _LOOKUPS = {"embedding", "embedding_bag", "__getitem__", "index_select"}
 # These read a value only to check their arguments. `__bool__` is judged by its caller.
 _MAY_READ_VALUES = {"__bool__", "one_hot", "multinomial", "normal", "bernoulli", "poisson"}
+_MOST_LINES = 5000
 _TO_PYTHON = "it turns a tensor into a Python value"
 
 
@@ -55,6 +55,10 @@ class Recorder(TorchFunctionMode):
         self._results: list[torch.Tensor] = []  # kept, so that no id is used twice
         self._reads, self._verdict = reads, verdict
         self._guarded: set[int] = set()
+        self._from_inputs = set(map(storage_id, inputs))  # storages whose values depend on those
+        self.sizes: dict[str, int] = {}  # of each result that does
+        functions, operators, *rest = _torch_private.modes_in_force()
+        self._modes = functions, operators + 1, *rest  # as they are while this one has a function
         self.owners = {storage_id(tensor): "an argument" for tensor in inputs}
 
     def name_of(self, tensor: torch.Tensor) -> str:
@@ -72,24 +76,19 @@ class Recorder(TorchFunctionMode):
         verdict.is_inside_torch = True
         try:
             given = tensors_in([*args, *kwargs.values()])
-            self._unless_refused(lambda: self._before(func, args, kwargs, given))
+            with verdict.judging():
+                self._before(func, args, kwargs, given)
             try:
                 result = func(*args, **kwargs)
             except Exception:
                 verdict.reason = verdict.reason or "torch raises an error in it"
                 raise
-            caller = sys._getframe(1)
-            self._unless_refused(lambda: self._after(func, args, kwargs, given, result, caller))
+            if not verdict.reason:
+                with verdict.judging():
+                    self._after(func, args, kwargs, given, result, sys._getframe(1))
             return result
         finally:
             verdict.is_inside_torch = False
-
-    def _unless_refused(self, step: Callable[[], None]) -> None:
-        if not self._verdict.reason:
-            try:
-                step()
-            except Unservable as error:
-                self._verdict.refuse(str(error))
 
     def _before(self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> None:
         name = getattr(func, "__name__", "")
@@ -98,8 +97,10 @@ class Recorder(TorchFunctionMode):
             raise Unservable(f"it uses a tensor's {self.current.replace('__set__', 'setter')}")
         if name == "one_hot" and kwargs.get("num_classes", [*args, -1][1]) == -1:
             raise Unservable("it calls one_hot with no num_classes")
-        if _torch_private.is_autocast_on():
-            raise Unservable("it runs under autocast")
+        if _torch_private.is_autocast_on() or _torch_private.modes_in_force() != self._modes:
+            raise Unservable("it uses autocast, a mode or a transform")
+        if len(self.lines) >= _MOST_LINES:
+            raise Unservable(f"it calls torch more than {_MOST_LINES:,} times")
         for tensor in given:
             self._note_use(tensor)
 
@@ -134,6 +135,17 @@ class Recorder(TorchFunctionMode):
         call = self._call_text(func, args, kwargs, given, made)
         self.functions.append(self.current)
         self.lines.append(f"{self._target(result)} = {call}")
+        if self._depends_on_inputs(given):
+            self._from_inputs.update(map(storage_id, made or given[:1]))
+            self.sizes.update({self.name_of(each): each.numel() for each in made or given[:1]})
+
+    def _depends_on_inputs(self, given: list[torch.Tensor]) -> bool:
+        name = self.current
+        if name.startswith("new") or name.endswith("_like"):
+            return False
+        takes_only_a_form = name == "to" or name.endswith("_as")  # from its second tensor
+        sources = given[:1] if takes_only_a_form else given
+        return not self._from_inputs.isdisjoint(map(storage_id, sources))
 
     def _call_text(
         self, func: Any, args: Any, kwargs: Any, given: list[Any], made: list[torch.Tensor]
@@ -169,8 +181,10 @@ class _Operators(OperatorMode):
         self._recorder, self._verdict = weakref.proxy(recorder), verdict
 
     def call(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if not self._verdict.reason and (problem := self._problem(operator, args, kwargs)):
-            self._verdict.refuse(problem)
+        if not self._verdict.reason:
+            with self._verdict.judging():
+                if problem := self._problem(operator, args, kwargs):
+                    raise Unservable(problem)
         if self._verdict.reason or torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator(*args, **kwargs)
         name, before = operator_name(operator), torch.get_rng_state()

@@ -1,5 +1,6 @@
 """One traced call, from its arguments to its program and its guard."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Weight(NamedTuple):
 
     tensor: torch.Tensor
     label: str
+    is_registered: bool  # as a module's parameter or buffer
     is_table: bool  # the program only looks rows up in it
 
 
@@ -32,7 +34,8 @@ class Trace(NamedTuple):
     weights: list[Weight]
     touched: list[int]  # the inputs that the program may use
     functions: list[str]
-    draws: list[int]
+    draws: list[int]  # how many numbers each random operator gave
+    sizes: list[int]  # of each tensor that was computed from the inputs
     result: Outline  # its tensors are counted through the inputs and then the outputs
     outputs: list[torch.Tensor]  # those that the program made
 
@@ -44,32 +47,53 @@ class Outcome(NamedTuple):
     reason: str  # why there is no trace
 
 
-def trace_call(
-    function: Callable[..., Any], module: Any, args: Any, kwargs: Any, *, is_real: bool
-) -> Outcome:
-    """Call a method. One that is not `is_real` is stopped before, or undone after, any effect."""
-    inputs: list[torch.Tensor] = []
-    arguments = outline_of((args, kwargs), inputs)
-    verdict = Verdict(stops_the_call=not is_real)
-    reads = Reads(verdict)
-    recorder = Recorder(inputs, reads, verdict)
-    had_gradients = torch.is_grad_enabled()
-    try:
-        for root in module, function, *_torch_private.global_forward_hooks():
-            reads.add(root, "self")
-        with recorder, recorder.operators, LineWatcher(reads, verdict).watching():
-            result = function(module, *args, **kwargs)
+class Tracer:
+    """Traces one call. One that is not `is_real` is stopped before, or undone after, any effect."""
+
+    def __init__(self, *, is_real: bool) -> None:
+        self._is_real = is_real
+        self._verdict = Verdict(stops_the_call=not is_real)
+        self._watchers = contextlib.ExitStack()
+        self._modes: tuple[Any, ...] | None = None  # in force while it watches
+
+    def call(self, function: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Outcome:
+        inputs: list[torch.Tensor] = []
+        arguments, verdict = outline_of((args, kwargs), inputs), self._verdict
+        reads = Reads(verdict)
+        recorder = Recorder(inputs, reads, verdict)
+        had_gradients = torch.is_grad_enabled()
         try:
-            if verdict.reason:
-                raise Unservable(verdict.reason)
-            _check_nothing_changed(reads.guard, (args, kwargs), arguments, inputs, had_gradients)
-            return Outcome(result, reads.guard, _finish(recorder, reads, inputs, result), "")
-        except Unservable as error:
-            return Outcome(result, reads.guard, None, str(error))
-    finally:
-        if not is_real:
-            reads.guard.repair()
-            torch.set_grad_enabled(had_gradients)
+            with verdict.judging():
+                for root in module, function, *_torch_private.global_forward_hooks():
+                    reads.add(root, "self")
+            with self._watchers:
+                self._watchers.enter_context(recorder)
+                self._watchers.enter_context(recorder.operators)
+                self._modes = _torch_private.modes_in_force()
+                self._watchers.enter_context(LineWatcher(reads, verdict).watching())
+                result = function(module, *args, **kwargs)
+            if not verdict.reason:
+                with verdict.judging():
+                    _check_nothing_changed(
+                        reads.guard, (args, kwargs), arguments, inputs, had_gradients
+                    )
+                    return Outcome(
+                        result, reads.guard, _finish(recorder, reads, inputs, result), ""
+                    )
+            return Outcome(result, reads.guard, None, verdict.reason)
+        finally:
+            if not self._is_real:
+                reads.guard.repair()
+                torch.set_grad_enabled(had_gradients)
+
+    def has_given_up(self) -> bool:
+        """Once a real call is known to be unservable, stop watching it, however long it goes on."""
+        # Modes are left in order, so not while the call is inside one of its own.
+        is_over = self._is_real and self._verdict.reason
+        if is_over and _torch_private.modes_in_force() == self._modes:
+            self._watchers.close()
+            self._modes = None
+        return self._modes is None
 
 
 def _check_nothing_changed(
@@ -103,11 +127,17 @@ def _finish(recorder: Recorder, reads: Reads, inputs: list[torch.Tensor], result
         tuple(recorder.lines), tuple(recorder.integers), names, tuple(recorder.assertions)
     )
     weights = [
-        Weight(tensor, reads.tensors[id(tensor)], id(tensor) not in recorder.computed_with)
+        Weight(
+            tensor,
+            reads.tensors[id(tensor)],
+            is_registered=reads.is_registered(tensor),
+            is_table=id(tensor) not in recorder.computed_with,
+        )
         for tensor in recorder.weights
     ]
+    sizes = [size for name, size in recorder.sizes.items() if name not in recorder.assertions]
     touched, draws = sorted(recorder.touched), recorder.operators.draws
-    return Trace(program, weights, touched, recorder.functions, draws, outline, outputs)
+    return Trace(program, weights, touched, recorder.functions, draws, sizes, outline, outputs)
 
 
 def _holds_state(value: Any, reads: Reads) -> bool:

@@ -1,6 +1,10 @@
 """Why a call has to run in its actor."""
 
+import contextlib
+from collections.abc import Iterator
+
 GRADIENTS = "it is called with gradients"
+IMPORTS = "it imports a module"
 
 
 class Unservable(Exception):
@@ -23,3 +27,13 @@ class Verdict:
         self.reason = self.reason or reason
         if self._stops_the_call:
             raise Unservable(self.reason)
+
+    @contextlib.contextmanager
+    def judging(self) -> Iterator[None]:
+        """Whatever goes wrong in the tracer is a reason too, and never the error of a real call."""
+        try:
+            yield
+        except Unservable as error:
+            self.refuse(str(error))
+        except Exception as error:
+            self.refuse(f"it cannot be traced ({type(error).__name__}: {str(error)[:200]})")

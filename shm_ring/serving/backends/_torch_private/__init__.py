@@ -1,7 +1,13 @@
-"""The private parts of torch that this package uses. Any release of torch may change them."""
+"""The private parts of torch that serving and sharing use. Any release of torch may change them.
+
+This file has those of operators, storages and modules, and `forms` those of models that were
+compiled, exported, scripted or parametrized.
+"""
 
 # mypy: allow-untyped-calls
+import contextlib
 import mmap
+import sys
 import types
 from typing import Any
 
@@ -142,3 +148,24 @@ def untraceable_call(frame: types.FrameType) -> str | None:
     if frame.f_globals.get("__name__", "").startswith("torch._dynamo"):
         return "it calls a compiled module"
     return None
+
+
+def leave_pool(device: int, pool: Any) -> None:
+    """End the allocator's capture mode, in which it frees nothing, and give up a hold on the pool.
+
+    torch has no public call for either.
+    """
+    private: Any = torch._C
+    if hasattr(private, "_cuda_endAllocateToPool"):
+        end_capture_mode = private._cuda_endAllocateToPool
+    else:
+        end_capture_mode = private._cuda_endAllocateCurrentStreamToPool  # its older name
+    with contextlib.suppress(RuntimeError):  # a newer torch has ended it already
+        end_capture_mode(device, pool)
+    private._cuda_releasePool(device, pool)
+
+
+def has_compiled() -> bool:
+    """Say whether `torch.compile` has compiled anything in this process."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return bool(dynamo and dynamo.utils.counters["frames"]["total"])
