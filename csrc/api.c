@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "channel/waiter.h"
+#include "latest/latest.h"
 #include "ring/consumer.h"
 #include "ring/producer.h"
 
@@ -15,10 +16,12 @@ struct shm_ring_endpoint {
     struct sr_segment *segment;
     struct sr_endpoint *core;
     int role;
+    unsigned forks; /* sr_os_forks in the process that opened it */
+    uint64_t seen;  /* of a Latest: the version that it last copied */
     atomic_flag busy;
 };
 
-static const char *const ROLES[] = {"producer", "consumer", "client"};
+static const char *const ROLES[] = {"producer", "consumer", "client", "Latest"};
 
 static int misuse(const char *what) { return sr_fail(SHM_RING_MISUSE, "%s", what); }
 
@@ -31,7 +34,7 @@ static int enter(shm_ring_endpoint *endpoint, int role, double timeout)
                        ROLES[endpoint->role]);
     if (!(timeout >= 0 || timeout == SHM_RING_FOREVER))
         return misuse("a timeout is 0 or more seconds, or SHM_RING_FOREVER");
-    if (!sr_os_holds(&endpoint->core->lock))
+    if (endpoint->forks != sr_os_forks)
         return misuse("this endpoint belongs to the parent process: open another after fork");
     if (atomic_flag_test_and_set_explicit(&endpoint->busy, memory_order_acquire))
         return misuse("another thread is inside this endpoint: open one for each thread");
@@ -44,18 +47,32 @@ static int leave(shm_ring_endpoint *endpoint, int status)
     return status;
 }
 
+static int open_latest(const struct sr_segment *segment, struct sr_endpoint **core)
+{
+    if (segment->geometry.plan.kind == SR_LATEST_OBJECT)
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "'%s' holds a Python object, and the C interface needs a record",
+                       segment->name);
+    return sr_latest_new(segment, core);
+}
+
+static bool is_latest(const shm_ring_endpoint *endpoint)
+{
+    return endpoint && endpoint->role == SHM_RING_LATEST;
+}
+
 int shm_ring_open(const char *name, int role, shm_ring_endpoint **out)
 {
     static int (*const take_seat[])(const struct sr_segment *, struct sr_endpoint **) = {
-        sr_producer_new, sr_consumer_new, sr_client_new};
+        sr_producer_new, sr_consumer_new, sr_client_new, open_latest};
     if (out)
         *out = NULL;
-    if (!name || !out || role < SHM_RING_PRODUCER || role > SHM_RING_CLIENT)
+    if (!name || !out || role < SHM_RING_PRODUCER || role > SHM_RING_LATEST)
         return misuse("shm_ring_open needs a name, a role, and a place for the endpoint");
     shm_ring_endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
         return sr_fail_segment(ENOMEM, "out of memory");
-    *endpoint = (shm_ring_endpoint){.role = role, .busy = ATOMIC_FLAG_INIT};
+    *endpoint = (shm_ring_endpoint){.role = role, .forks = sr_os_forks, .busy = ATOMIC_FLAG_INIT};
     int status = sr_segment_attach(name, &endpoint->segment);
     int64_t began = sr_os_now();
     if (!status)
@@ -135,6 +152,11 @@ int shm_ring_check(const shm_ring_endpoint *endpoint, int side, const char *fiel
     return sr_fail(SHM_RING_SPEC_ERROR, "the record has no field '%s'", field);
 }
 
+static int wrong_size(size_t expected, size_t size)
+{
+    return sr_fail(SHM_RING_SPEC_ERROR, "expected a record of %zu bytes, got %zu", expected, size);
+}
+
 static int put(struct sr_producer *p, const void *data, size_t size, double timeout)
 {
     const struct sr_geometry *g = p->geometry;
@@ -143,8 +165,7 @@ static int put(struct sr_producer *p, const void *data, size_t size, double time
     if (status)
         return status;
     if (!g->framed && size != g->unit_bytes)
-        return sr_fail(SHM_RING_SPEC_ERROR, "expected a record of %zu bytes, got %zu",
-                       (size_t)g->unit_bytes, size);
+        return wrong_size(g->unit_bytes, size);
     if (!sr_producer_begin(p, units)) {
         int64_t deadline = sr_deadline(timeout);
         while ((status = sr_producer_wait(p, units, deadline)) == SR_AGAIN) {
@@ -161,13 +182,35 @@ static int put(struct sr_producer *p, const void *data, size_t size, double time
     return sr_stream_check(p->endpoint.segment);
 }
 
+static int put_latest(struct sr_latest *l, const void *data, size_t size, double timeout)
+{
+    const struct sr_segment *segment = l->endpoint.segment;
+    if (size != segment->geometry.records[SR_REQUEST].size)
+        return wrong_size(segment->geometry.records[SR_REQUEST].size, size);
+    int64_t deadline = sr_deadline(timeout);
+    char *buffer;
+    int status;
+    while ((status = sr_latest_claim(l, size, &buffer)) == SR_AGAIN)
+        if ((status = sr_latest_await_turn(l, deadline)) > SHM_RING_OK)
+            return status;
+    if (status)
+        return status;
+    if (size)
+        memcpy(buffer, data, size);
+    sr_latest_publish(l);
+    return sr_stream_check(segment);
+}
+
 int shm_ring_put(shm_ring_endpoint *endpoint, const void *data, size_t size, double timeout)
 {
     if (size && !data)
         return misuse("the data is NULL");
-    int status = enter(endpoint, SHM_RING_PRODUCER, timeout);
+    int status =
+        enter(endpoint, is_latest(endpoint) ? SHM_RING_LATEST : SHM_RING_PRODUCER, timeout);
     if (status)
         return status;
+    if (is_latest(endpoint))
+        return leave(endpoint, put_latest((struct sr_latest *)endpoint->core, data, size, timeout));
     return leave(endpoint, put((struct sr_producer *)endpoint->core, data, size, timeout));
 }
 
@@ -196,14 +239,53 @@ static int get(struct sr_consumer *c, void *data, size_t room, size_t *size, dou
     return SHM_RING_OK;
 }
 
+static int copy_latest(shm_ring_endpoint *endpoint, void *data, size_t room, int64_t deadline)
+{
+    struct sr_latest *l = (struct sr_latest *)endpoint->core;
+    size_t size = shm_ring_size(endpoint, SHM_RING_RECORD);
+    if (size > room)
+        return sr_fail(SHM_RING_SPEC_ERROR, "the value has %zu bytes, and there is room for %zu",
+                       size, room);
+    return sr_latest_copy(l, data, &endpoint->seen, deadline);
+}
+
+static int get_latest(shm_ring_endpoint *endpoint, void *data, size_t room, size_t *size,
+                      double timeout)
+{
+    struct sr_latest *l = (struct sr_latest *)endpoint->core;
+    int status = SHM_RING_OK;
+    if (size)
+        *size = shm_ring_size(endpoint, SHM_RING_RECORD);
+    int64_t deadline = sr_deadline(timeout);
+    if (sr_latest_version(l) <= endpoint->seen) {
+        while ((status = sr_latest_wait(l, endpoint->seen, deadline)) == SR_AGAIN) {
+        }
+    }
+    return status ? status : copy_latest(endpoint, data, room, deadline);
+}
+
 int shm_ring_get(shm_ring_endpoint *endpoint, void *data, size_t room, size_t *size, double timeout)
 {
     if (room && !data)
         return misuse("the data is NULL");
-    int status = enter(endpoint, SHM_RING_CONSUMER, timeout);
+    int status =
+        enter(endpoint, is_latest(endpoint) ? SHM_RING_LATEST : SHM_RING_CONSUMER, timeout);
     if (status)
         return status;
+    if (is_latest(endpoint))
+        return leave(endpoint, get_latest(endpoint, data, room, size, timeout));
     return leave(endpoint, get((struct sr_consumer *)endpoint->core, data, room, size, timeout));
+}
+
+int shm_ring_peek(shm_ring_endpoint *endpoint, void *data, size_t room)
+{
+    if (room && !data)
+        return misuse("the data is NULL");
+    int status = enter(endpoint, SHM_RING_LATEST, 0);
+    if (status)
+        return status;
+    status = sr_latest_check_after((struct sr_latest *)endpoint->core, endpoint->seen);
+    return leave(endpoint, status ? status : copy_latest(endpoint, data, room, SR_NEVER));
 }
 
 int shm_ring_expect(shm_ring_endpoint *endpoint, size_t producers)
@@ -297,6 +379,8 @@ int shm_ring_reset(shm_ring_endpoint *endpoint, const void *mask, size_t rows)
 
 int64_t shm_ring_version(const shm_ring_endpoint *endpoint)
 {
+    if (is_latest(endpoint))
+        return (int64_t)endpoint->seen;
     bool client = endpoint && endpoint->role == SHM_RING_CLIENT;
     return client ? ((const struct sr_client *)endpoint->core)->version : -1;
 }

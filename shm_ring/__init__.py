@@ -38,6 +38,7 @@ from ._sources import get_include, get_sources
 from ._transport.batcher import Batch, Batcher
 from ._transport.channel import Channel
 from ._transport.client import Client, Pending
+from ._transport.latest import Latest
 from ._transport.ring import Consumer, Producer, Ring
 
 # The names that cost an actor nothing until they are used, each with its module.
@@ -100,6 +101,7 @@ __all__ = [
     "Error",
     "Full",
     "JoinableQueue",
+    "Latest",
     "Misuse",
     "NoSeat",
     "PeerDied",

@@ -9,6 +9,8 @@ RECORDS: int
 BYTES: int
 OBJECTS: int
 CHANNEL: int
+LATEST_RECORD: int
+LATEST_OBJECT: int
 REQUEST: int
 REPLY: int
 STATE: int
@@ -254,6 +256,27 @@ class Producer(Endpoint):
 
     def cancel(self) -> None:
         """Inside `reserve()`: publish nothing when the block ends."""
+
+class Latest(Endpoint):
+    @property
+    def version(self) -> int:
+        """The version of the newest value that this handle has returned, or 0."""
+
+    def put(self, value: Any) -> int:
+        """Replace the value, and return its version, from 1. This never waits for a reader."""
+
+    def get(self, *, timeout: float | None = None, out: Any = None) -> Any:
+        """Return a copy of the newest value, waiting until it is one that this handle has not seen.
+
+        `out` is a record of arrays or CPU tensors to fill instead of a new one. Raises `Empty`
+        after `timeout`, and `Closed` or `PeerDied` once the creator has gone.
+        """
+
+    def peek(self, *, out: Any = None) -> Any:
+        """Return a copy of the newest value, seen or not. Raises `Empty` before the first."""
+
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
 
 class Consumer(Endpoint):
     def get(self, *, timeout: float | None = None, out: Any = None, latest: bool = False) -> Any:

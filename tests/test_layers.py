@@ -8,8 +8,8 @@ import shm_ring
 
 from support import ROOT, python, run
 
-C_LAYERS = ["include", "system", "segment", "sync", "ring channel queue", "api.c", "python"]
-BINDING_LAYERS = ["segment records objects", "endpoint", "ring channel queue"]
+C_LAYERS = ["include", "system", "segment", "sync", "ring channel queue latest", "api.c", "python"]
+BINDING_LAYERS = ["segment records objects", "endpoint", "ring channel queue latest"]
 PYTHON_LAYERS = [
     "_errors _sources",
     "_core",
@@ -32,10 +32,10 @@ SERVING_LAYERS = [
     "owner",
 ]
 PUBLIC = """
-    Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Misuse NoSeat
-    PeerDied Pending Pool ProcessPoolExecutor Producer Queue Ragged RemoteError Ring SegmentError
-    Server SpecError Timeout WorkerDied attach_model collate get_context get_include get_sources
-    serve share stats
+    Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Latest Misuse
+    NoSeat PeerDied Pending Pool ProcessPoolExecutor Producer Queue Ragged RemoteError Ring
+    SegmentError Server SpecError Timeout WorkerDied attach_model collate get_context get_include
+    get_sources serve share stats
 """
 
 

@@ -61,7 +61,8 @@ static int take_seat(const struct sr_segment *segment, struct sr_place place,
 {
     const struct sr_geometry *g = &segment->geometry;
     if (g->plan.kind != SR_CHANNEL)
-        return sr_fail(SHM_RING_MISUSE, "'%s' is a ring, not a channel", segment->name);
+        return sr_fail(SHM_RING_MISUSE, "'%s' is a %s, not a channel", segment->name,
+                       sr_kind_name(g->plan.kind));
     int status =
         sr_endpoint_new(segment, place, sizeof(struct sr_client) + sr_flags_bytes(g), endpoint);
     if (status)

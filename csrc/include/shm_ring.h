@@ -1,4 +1,4 @@
-/* The C interface of shm_ring: join a ring or channel that Python created, by its name.
+/* The C interface of shm_ring: join a ring, channel or Latest that Python created, by its name.
  *
  *     shm_ring_endpoint *policy;
  *     float obs[4] = {0};
@@ -38,9 +38,14 @@ enum shm_ring_status {
     SHM_RING_MISUSE = 8         /* the wrong role, a second thread, a forked copy, a bad argument */
 };
 
-enum shm_ring_role { SHM_RING_PRODUCER = 0, SHM_RING_CONSUMER = 1, SHM_RING_CLIENT = 2 };
+enum shm_ring_role {
+    SHM_RING_PRODUCER = 0,
+    SHM_RING_CONSUMER = 1,
+    SHM_RING_CLIENT = 2,
+    SHM_RING_LATEST = 3 /* writes and reads a Latest of records, and takes no seat */
+};
 
-/* Which record is meant. A ring has SHM_RING_RECORD; a channel has the other two. */
+/* Which record is meant. A channel has a request and a reply, and the others a record. */
 enum shm_ring_side { SHM_RING_RECORD = 0, SHM_RING_REQUEST = 0, SHM_RING_REPLY = 1 };
 
 /* As a timeout: wait for as long as the other side lives or has yet to come. */
@@ -63,13 +68,17 @@ size_t shm_ring_size(const shm_ring_endpoint *endpoint, int side);
 int shm_ring_check(const shm_ring_endpoint *endpoint, int side, const char *field,
                    const char *dtype, size_t offset, size_t size);
 
-/* Producer: sends one record or message. */
+/* Producer: sends one record or message. Latest: replaces the value. */
 int shm_ring_put(shm_ring_endpoint *endpoint, const void *data, size_t size, double timeout);
 
 /* Consumer: receives one record or message, and stores its size unless `size` is NULL. One that is
- * larger than `room` stays in the ring, and the call returns SHM_RING_SPEC_ERROR. */
+ * larger than `room` stays in the ring, and the call returns SHM_RING_SPEC_ERROR.
+ * Latest: copies the newest value, waiting until it is one that this endpoint has not seen. */
 int shm_ring_get(shm_ring_endpoint *endpoint, void *data, size_t room, size_t *size,
                  double timeout);
+
+/* Latest: copies the newest value, seen or not. Before the first, returns SHM_RING_TIMEOUT. */
+int shm_ring_peek(shm_ring_endpoint *endpoint, void *data, size_t room);
 
 /* Consumer: ends the stream once this many producers have come and closed. */
 int shm_ring_expect(shm_ring_endpoint *endpoint, size_t producers);
@@ -87,7 +96,8 @@ int shm_ring_call(shm_ring_endpoint *endpoint, const void *request, size_t reque
  * whose mask byte is not zero; or of all rows if `mask` is NULL. */
 int shm_ring_reset(shm_ring_endpoint *endpoint, const void *mask, size_t rows);
 
-/* Client: the version of the weights that gave the last reply, or -1 before the first. */
+/* Client: the version of the weights that gave the last reply, or -1 before the first.
+ * Latest: the version of the value that was last copied, or 0 before the first. */
 int64_t shm_ring_version(const shm_ring_endpoint *endpoint);
 
 #ifdef __cplusplus

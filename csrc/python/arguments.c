@@ -3,7 +3,7 @@
 
 static const char *const NAMES[KEYWORDS] = {"record", "records", "request", "count",
                                             "nbytes", "timeout", "out",     "latest",
-                                            "obj",    "block",   "items"};
+                                            "obj",    "block",   "items",   "value"};
 static PyObject *interned[KEYWORDS];
 
 int intern_keywords(void)

@@ -47,7 +47,8 @@ extern PyObject *errors[ERRORS];
 PyObject *raise_status(int status, enum error late);
 
 extern PyTypeObject *segment_type, *codec_type, *endpoint_type, *loan_type;
-extern PyType_Spec segment_spec, codec_spec, endpoint_spec, loan_spec, producer_spec, consumer_spec;
+extern PyType_Spec segment_spec, codec_spec, endpoint_spec, loan_spec, producer_spec, consumer_spec,
+    latest_spec;
 extern PyMethodDef segment_functions[];
 PyObject *copy_uncached(PyObject *module, PyObject *args);
 void copy_bytes_uncached(char *to, const char *from, size_t size); /* a copy past the cache */
@@ -100,6 +101,7 @@ enum keyword {
     KEY_OBJ,
     KEY_BLOCK,
     KEY_ITEMS,
+    KEY_VALUE,
     KEYWORDS
 };
 struct signature {

@@ -25,7 +25,8 @@ static bool add_types(PyObject *module)
            (loan_type = add_type(module, &loan_spec, NULL)) &&
            (endpoint_type = add_type(module, &endpoint_spec, NULL)) &&
            add_type(module, &producer_spec, endpoint_type) &&
-           add_type(module, &consumer_spec, endpoint_type);
+           add_type(module, &consumer_spec, endpoint_type) &&
+           add_type(module, &latest_spec, endpoint_type);
 }
 
 static bool add_limits(PyObject *module)
@@ -34,6 +35,8 @@ static bool add_limits(PyObject *module)
         CONSTANT(RECORDS),
         CONSTANT(BYTES),
         CONSTANT(OBJECTS),
+        CONSTANT(LATEST_RECORD),
+        CONSTANT(LATEST_OBJECT),
         CONSTANT(MAX_LANES),
         CONSTANT(MAX_FIELDS),
         CONSTANT(MAX_DIMENSIONS),

@@ -3,8 +3,9 @@
 int sr_consumer_new(const struct sr_segment *segment, struct sr_endpoint **endpoint)
 {
     const struct sr_geometry *g = &segment->geometry;
-    if (g->plan.kind == SR_CHANNEL)
-        return sr_fail(SHM_RING_MISUSE, "'%s' is a channel, not a ring", segment->name);
+    if (!sr_is_ring(g->plan.kind))
+        return sr_fail(SHM_RING_MISUSE, "'%s' is a %s, not a ring", segment->name,
+                       sr_kind_name(g->plan.kind));
     size_t size = sizeof(struct sr_consumer) +
                   g->plan.lanes * (sizeof(struct sr_source) + sizeof(struct sr_heap_entry));
     int status = sr_endpoint_new(segment, (struct sr_place){.reader = true}, size, endpoint);

@@ -7,8 +7,10 @@ static int damaged(const struct sr_segment *segment)
 
 int sr_producer_new(const struct sr_segment *segment, struct sr_endpoint **endpoint)
 {
-    if (segment->geometry.plan.kind == SR_CHANNEL)
-        return sr_fail(SHM_RING_MISUSE, "'%s' is a channel, not a ring", segment->name);
+    uint32_t kind = segment->geometry.plan.kind;
+    if (!sr_is_ring(kind))
+        return sr_fail(SHM_RING_MISUSE, "'%s' is a %s, not a ring", segment->name,
+                       sr_kind_name(kind));
     int status =
         sr_endpoint_new(segment, (struct sr_place){0}, sizeof(struct sr_producer), endpoint);
     if (status)

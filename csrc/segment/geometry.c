@@ -49,7 +49,8 @@ static bool has_sound_counts(const struct sr_plan *plan)
 {
     const uint32_t *fields = plan->fields;
     bool channel = plan->kind == SR_CHANNEL;
-    uint32_t sides = channel ? SR_SIDES : plan->kind == SR_RECORDS;
+    bool has_record = plan->kind == SR_RECORDS || plan->kind == SR_LATEST_RECORD;
+    uint32_t sides = channel ? SR_SIDES : has_record;
     for (uint32_t side = 0; side < SR_SIDES; side++)
         if (fields[side] > (side < sides ? SR_MAX_FIELDS : 0))
             return false;
@@ -235,6 +236,15 @@ static uint64_t lay_out_channel(struct sr_geometry *g)
     return g->params_at + payload_room(&records[SR_PARAMS], g->max_rows);
 }
 
+static uint64_t lay_out_lane(struct sr_geometry *g)
+{
+    if (sr_is_latest(g->plan.kind))
+        return sizeof(struct sr_latest_table);
+    if (g->plan.kind == SR_CHANNEL)
+        return lay_out_channel(g);
+    return g->plan.kind == SR_RECORDS ? lay_out_records(g) : lay_out_messages(g);
+}
+
 /* Requests may be ragged. So may the arrays of a reply, which have their request's length. */
 static bool is_ragged_in_vain(const struct sr_geometry *g, uint32_t side)
 {
@@ -274,14 +284,12 @@ const char *sr_geometry_finish(struct sr_geometry *g, const struct sr_field *fie
         fields += count;
         spans += count;
     }
-    uint64_t needed = g->plan.kind == SR_CHANNEL   ? lay_out_channel(g)
-                      : g->plan.kind == SR_RECORDS ? lay_out_records(g)
-                                                   : lay_out_messages(g);
+    uint64_t needed = lay_out_lane(g);
     if (needed > SR_MAX_LANE_BYTES)
         return TOO_LARGE;
     g->lane_bytes = sr_round_up(needed, g->plan.page_bytes);
     g->opening_bytes = count_opening_bytes(g);
     g->store_at = g->lanes_at + g->plan.lanes * g->lane_bytes;
-    g->total = g->store_at + (g->framed ? 0 : g->plan.store_bytes);
+    g->total = g->store_at + (g->plan.kind == SR_CHANNEL ? g->plan.store_bytes : 0);
     return g->total > SR_MAX_SEGMENT_BYTES ? "it would be larger than the limit of 4 TiB" : NULL;
 }

@@ -52,6 +52,24 @@ const char *sr_geometry_start(struct sr_geometry *geometry, const struct sr_plan
 const char *sr_geometry_finish(struct sr_geometry *geometry, const struct sr_field *fields,
                                struct sr_span *spans);
 
+static inline bool sr_is_ring(uint32_t kind)
+{
+    return kind == SR_RECORDS || kind == SR_BYTES || kind == SR_OBJECTS;
+}
+
+static inline bool sr_is_latest(uint32_t kind)
+{
+    return kind == SR_LATEST_RECORD || kind == SR_LATEST_OBJECT;
+}
+
+/* For messages. */
+static inline const char *sr_kind_name(uint32_t kind)
+{
+    if (sr_is_ring(kind))
+        return "ring";
+    return sr_is_latest(kind) ? "Latest" : "channel";
+}
+
 static inline uint32_t sr_plan_sides(const struct sr_plan *plan)
 {
     return SR_SIDES + 2 * plan->methods;

@@ -30,6 +30,7 @@ enum {
     SR_MAX_FIELD_NAME = 255,
     SR_MAX_TEXT = 4 << 20,
     SR_MAX_ABORT_TEXT = 255,
+    SR_LATEST_BUFFERS = 256,
 };
 
 /* The bytes of the file that are locked. The first two keep their meaning in every layout version,
@@ -41,9 +42,19 @@ enum {
     SR_LOCK_UPDATE = 3,
     SR_LOCK_READERS = 64,
     SR_LOCK_WRITERS = SR_LOCK_READERS + SR_MAX_READERS,
+    SR_LOCK_PINS = SR_LOCK_WRITERS + SR_MAX_LANES,             /* one for each buffer of a Latest */
+    SR_LOCK_LATEST_WRITERS = SR_LOCK_PINS + SR_LATEST_BUFFERS, /* and for each writer it ever had */
 };
 
-enum sr_kind { SR_RECORDS, SR_BYTES, SR_OBJECTS, SR_CHANNEL, SR_KINDS };
+enum sr_kind {
+    SR_RECORDS,
+    SR_BYTES,
+    SR_OBJECTS,
+    SR_CHANNEL,
+    SR_LATEST_RECORD,
+    SR_LATEST_OBJECT,
+    SR_KINDS
+};
 enum sr_side { SR_REQUEST, SR_REPLY, SR_STATE, SR_PARAMS, SR_SIDES }; /* a ring has the first */
 enum { SR_MAX_SIDES = SR_SIDES + 2 * SR_MAX_METHODS }; /* then each method's request and reply */
 
@@ -158,6 +169,23 @@ struct sr_lane_block {
     /* The client writes these, and only whoever closes the channel reads them. */
     SR_LINE _Atomic uint32_t in_use; /* see room.h */
     _Atomic uint32_t backlog;        /* see closing.h */
+};
+
+/* One buffer of a Latest; see latest.h. Readers write `pins`, and its claimant all the rest. */
+struct sr_buffer {
+    _Alignas(64) _Atomic uint64_t writer; /* the number of the one that has claimed it, or 0 */
+    _Atomic uint64_t stamp;      /* its value's version, or the one it is trying for; 0 for none */
+    _Atomic uint64_t published;  /* the last stamp that became current */
+    _Atomic uint64_t size;       /* of its value */
+    _Atomic uint64_t room;       /* the bytes that have memory behind them */
+    _Atomic uint32_t pins;       /* how often it was pinned */
+    _Atomic uint32_t pins_ended; /* what that count was when a writer last found no pin */
+};
+
+/* What lies in the one lane of a Latest. */
+struct sr_latest_table {
+    SR_LINE _Atomic uint64_t current; /* the newest version * SR_LATEST_BUFFERS + its buffer */
+    SR_LINE struct sr_buffer buffers[SR_LATEST_BUFFERS];
 };
 
 /* What precedes each message of a bytes ring. */

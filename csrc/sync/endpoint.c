@@ -22,6 +22,19 @@ int sr_endpoint_new(const struct sr_segment *segment, struct sr_place place, siz
     return SHM_RING_OK;
 }
 
+int sr_endpoint_new_seatless(const struct sr_segment *segment, size_t size,
+                             struct sr_endpoint **out)
+{
+    struct sr_endpoint *endpoint = calloc(1, size);
+    if (!endpoint)
+        return sr_fail_segment(ENOMEM, "out of memory");
+    endpoint->segment = segment;
+    endpoint->bell = sr_doorbell_of_reader(segment, 0);
+    endpoint->bell.shared = true;
+    *out = endpoint;
+    return SHM_RING_OK;
+}
+
 void sr_endpoint_leave(struct sr_endpoint *endpoint, bool failed)
 {
     if (sr_os_holds(&endpoint->lock))

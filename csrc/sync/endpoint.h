@@ -50,6 +50,10 @@ extern int64_t sr_sleep_bound;
 int sr_endpoint_new(const struct sr_segment *segment, struct sr_place place, size_t size,
                     struct sr_endpoint **endpoint);
 
+/* The same without a seat, for one of any number that share the first reader's doorbell. */
+int sr_endpoint_new_seatless(const struct sr_segment *segment, size_t size,
+                             struct sr_endpoint **endpoint);
+
 /* Tells the other side that this one has left. The seat stays locked until it is freed. Both calls
  * leave the parent's seat alone when they are made in a forked child. */
 void sr_endpoint_leave(struct sr_endpoint *endpoint, bool failed);
@@ -59,6 +63,10 @@ void sr_endpoint_free(struct sr_endpoint *endpoint);
  * reason to abort; the last only if the goal was still not reached after that reason had been seen.
  */
 int sr_endpoint_wait(struct sr_endpoint *endpoint, const struct sr_goal *goal, int64_t deadline);
+
+/* For a caller that has no need to wait: the reason to abort that a wait would meet now, if any. */
+int sr_endpoint_check(struct sr_endpoint *endpoint,
+                      int (*abort_reason)(struct sr_endpoint *endpoint, bool probe));
 
 /* Spins until a moment has passed since the last call. In a fast stream, each look at the peer's
  * cursor takes the cache line from the peer and stalls its next fence. Fewer looks find more each.

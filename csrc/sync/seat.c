@@ -78,6 +78,14 @@ static int open_lane(const struct sr_segment *segment, uint32_t index)
     return SHM_RING_OK;
 }
 
+int sr_lock_failed(const struct sr_segment *segment, int error)
+{
+    return sr_fail_segment(error,
+                           "cannot lock a seat of segment '%s' (this needs /proc and a "
+                           "free descriptor): %s",
+                           segment->name, strerror(error));
+}
+
 /* Lock, allocate, publish. */
 static int try_seat(const struct sr_segment *segment, struct sr_place place, struct sr_lock *lock)
 {
@@ -86,10 +94,7 @@ static int try_seat(const struct sr_segment *segment, struct sr_place place, str
     if (error == EAGAIN)
         return SHM_RING_NO_SEAT;
     if (error)
-        return sr_fail_segment(error,
-                               "cannot lock a seat of segment '%s' (this needs /proc and a "
-                               "free descriptor): %s",
-                               segment->name, strerror(error));
+        return sr_lock_failed(segment, error);
     int status = place.reader ? SHM_RING_OK : open_lane(segment, place.index);
     if (status) {
         sr_os_unlock(lock);

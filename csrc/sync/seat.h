@@ -36,6 +36,9 @@ static inline struct sr_seat *sr_seat_at(const struct sr_segment *segment, struc
  * the reader's seat that `place` names. */
 int sr_seat_take(const struct sr_segment *segment, struct sr_place *place, struct sr_lock *lock);
 
+/* The status for a lock that failed with this errno, and not because another holds it. */
+int sr_lock_failed(const struct sr_segment *segment, int error);
+
 /* After SHM_RING_NO_SEAT: a holder that was just killed keeps its lock for a moment. Naps and
  * returns true while another try is worth making, for tries that started at `began`. */
 bool sr_seat_await(int64_t began, int64_t deadline);

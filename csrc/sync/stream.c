@@ -20,7 +20,7 @@ int sr_stream_check(const struct sr_segment *segment)
     if (sr_stream_abort_text(segment, text))
         return sr_fail(SHM_RING_PEER_DIED, "%s", text);
     return sr_fail(SHM_RING_CLOSED, "%s '%s' is finished",
-                   segment->geometry.plan.kind == SR_CHANNEL ? "channel" : "ring", segment->name);
+                   sr_kind_name(segment->geometry.plan.kind), segment->name);
 }
 
 int sr_reader_check(const struct sr_segment *segment, uint32_t index, bool probe)

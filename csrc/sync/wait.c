@@ -36,6 +36,13 @@ static int look_around(struct sr_endpoint *endpoint, const struct sr_goal *goal,
     return status;
 }
 
+int sr_endpoint_check(struct sr_endpoint *endpoint,
+                      int (*abort_reason)(struct sr_endpoint *endpoint, bool probe))
+{
+    struct sr_goal goal = {.abort_reason = abort_reason};
+    return look_around(endpoint, &goal, sr_os_now(), true);
+}
+
 void sr_endpoint_pace(struct sr_endpoint *endpoint)
 {
     int64_t now, until = endpoint->backoff.paced_at + PACE;

@@ -265,18 +265,28 @@ static int pin_to_page(int own, struct sr_lock *lock)
     return 0;
 }
 
-int sr_os_lock(int fd, uint64_t byte, struct sr_lock *lock)
+static int take_lock(int fd, uint64_t byte, bool exclusive, struct sr_lock *lock)
 {
     hold_off_forks();
     int own, error = sr_os_reopen(fd, &own);
     if (!error)
-        error = sr_os_lock_fd(own, byte, true);
+        error = sr_os_lock_fd(own, byte, exclusive);
     if (!error)
         error = pin_to_page(own, lock);
     if (own >= 0)
         close(own);
     allow_forks();
     return error;
+}
+
+int sr_os_lock(int fd, uint64_t byte, struct sr_lock *lock)
+{
+    return take_lock(fd, byte, true, lock);
+}
+
+int sr_os_lock_shared(int fd, uint64_t byte, struct sr_lock *lock)
+{
+    return take_lock(fd, byte, false, lock);
 }
 
 void sr_os_unlock(struct sr_lock *lock)

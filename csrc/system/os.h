@@ -65,6 +65,7 @@ struct sr_lock {
     unsigned forks;
 };
 int sr_os_lock(int fd, uint64_t byte, struct sr_lock *lock);
+int sr_os_lock_shared(int fd, uint64_t byte, struct sr_lock *lock); /* others may hold it too */
 void sr_os_unlock(struct sr_lock *lock);
 
 static inline bool sr_os_holds(const struct sr_lock *lock)

@@ -19,7 +19,7 @@ from .._records.convert import Array
 from .instances import find_class, note_class, plain_classes, set_state
 from .interrupts import is_from_handler
 from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
-from .tensors import Buffer, TensorReducer, allocate, to_array, to_tensor
+from .tensors import Buffer, TensorCopier, TensorReducer, allocate, to_array, to_tensor
 
 tensor_type: type | None = None  # set by the first tensor, so that the next can skip pickle
 
@@ -30,6 +30,7 @@ _NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 class Pickler(pickle.Pickler):
     references: list[Reference]
     tensors: TensorReducer | None = None
+    reducer_of_tensors = TensorReducer
 
     def reducer_override(self, value: Any) -> Any:
         global tensor_type
@@ -47,7 +48,7 @@ class Pickler(pickle.Pickler):
             or kind is getattr(torch, "UntypedStorage", None)
         ):
             tensor_type = torch.Tensor
-            self.tensors = self.tensors or TensorReducer(self.references)
+            self.tensors = self.tensors or self.reducer_of_tensors(self.references)
             return self.tensors.reduce(value, _REDUCERS.get(kind))
         if reducer := _REDUCERS.get(kind):
             return reducer(value)
@@ -70,6 +71,18 @@ class Pickler(pickle.Pickler):
             return rebuild, (descriptor, value.family, value.type, value.proto)
         rebuild = connection.rebuild_connection  # type: ignore[attr-defined]
         return rebuild, (descriptor, value.readable, value.writable)
+
+
+class _PicklerForMany(Pickler):
+    """A reference can be claimed only once, so this one makes none."""
+
+    reducer_of_tensors = TensorCopier
+
+    def _reduce_reference(self, reference: Reference) -> Any:
+        raise TypeError(
+            "a Latest holds only what can be copied for every reader, and this value has a "
+            "connection, a socket, a queue or another descriptor in it"
+        )
 
 
 _WITH_DESCRIPTORS = {Token, socket.socket, connection.Connection}
@@ -108,6 +121,11 @@ def dumps(value: Any, references: list[Reference]) -> bytes | list[Any]:
         pickler.tensors.fill_buffers()
     head = b"".join(chunks)
     return [head, *(buffer.array for buffer in buffers)] if buffers else head
+
+
+def for_many(value: Any) -> Wrapped:
+    """Wrap a value that any number of receivers may unpickle."""
+    return Wrapped(_PicklerForMany, value)
 
 
 def loads(pieces: bytes | list[Any]) -> Any:

@@ -182,12 +182,20 @@ class TensorReducer:
             return value.__reduce_ex__(5)
         is_dense = value.is_cpu and value.layout == torch.strided and not value.is_nested
         is_refused = value.requires_grad and not value.is_leaf  # torch says why
-        if not is_dense or is_refused or value.is_shared():
-            return _hold_cuda_memory(standard(value), self._references)
+        if is_refused:
+            return standard(value)
+        if not is_dense or self._goes_by_reference(value):
+            return self._reduce_by_torch(value, standard)
         place = self._place(value.detach().resolve_conj().resolve_neg())
         is_parameter = isinstance(value, torch.nn.Parameter)
         arguments = *place, value.dtype, tuple(value.shape), is_parameter, value.requires_grad
         return _rebuild_tensor, arguments, value.__dict__ or None, None, None, _set_attributes
+
+    def _goes_by_reference(self, tensor_or_storage: Any) -> bool:
+        return bool(tensor_or_storage.is_shared())
+
+    def _reduce_by_torch(self, tensor: Any, standard: Callable[[Any], Any]) -> Any:
+        return _hold_cuda_memory(standard(tensor), self._references)
 
     def _reduce_storage(self, storage: Any) -> Any:
         import torch
@@ -195,7 +203,7 @@ class TensorReducer:
 
         if storage.device.type != "cpu":
             return reductions.reduce_storage(storage)  # which says why it cannot go
-        if not storage.is_shared() or not storage.nbytes():
+        if not self._goes_by_reference(storage) or not storage.nbytes():
             whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
             return _rebuild_storage, self._place(whole)
         if torch.multiprocessing.get_sharing_strategy() == "file_system":
@@ -220,6 +228,16 @@ class TensorReducer:
                     _send_together(group)
                 else:
                     group[0].send_compact()
+
+
+class TensorCopier(TensorReducer):
+    """Sends shared and CUDA tensors by value too, so that later writes do not reach the copy."""
+
+    def _goes_by_reference(self, tensor_or_storage: Any) -> bool:
+        return False
+
+    def _reduce_by_torch(self, tensor: Any, standard: Callable[[Any], Any]) -> Any:
+        return pickle.loads, (pickle.dumps(tensor, 5),)
 
 
 def _rebuild_storage(arrived: list[Any], content: Array, place: Array) -> Any:

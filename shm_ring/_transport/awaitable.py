@@ -24,13 +24,8 @@ class AsyncProducer:
         await _watcher().retry(self, lambda: self.put(record, timeout=0), Full, timeout)
 
 
-class AsyncConsumer:
-    async def aget(
-        self: Any, *, timeout: float | None = None, out: Any = None, latest: bool = False
-    ) -> Any:
-        """As `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
-        attempt = functools.partial(self.get, timeout=0, out=out, latest=latest)
-        return await _watcher().retry(self, attempt, Empty, timeout)
+class AsyncIteration:
+    """`async for`, on a class that has `aget`."""
 
     def __aiter__(self) -> Self:
         return self
@@ -43,6 +38,15 @@ class AsyncConsumer:
             if was_open:
                 raise StopAsyncIteration from None
             raise
+
+
+class AsyncConsumer(AsyncIteration):
+    async def aget(
+        self: Any, *, timeout: float | None = None, out: Any = None, latest: bool = False
+    ) -> Any:
+        """As `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
+        attempt = functools.partial(self.get, timeout=0, out=out, latest=latest)
+        return await _watcher().retry(self, attempt, Empty, timeout)
 
 
 class Pending(_core.Pending):

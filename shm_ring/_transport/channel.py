@@ -1,11 +1,10 @@
 """Request and reply: `Channel`."""
 
-import errno
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from .. import _checks, _core
-from .._errors import NoSeat, SegmentError, SpecError
+from .._errors import NoSeat, SpecError
 from .._records.example import read_example
 from .._records.spec import Spec
 from . import segment as _segment
@@ -62,10 +61,7 @@ class Channel(NamedHandle):
 
         It waits up to `timeout` for the name to appear.
         """
-        segment = _segment.attach(name, timeout)
-        if segment.info.kind != _core.CHANNEL:
-            raise SegmentError(errno.EINVAL, f"{name!r} is a ring: use Ring.attach")
-        return cls._on(segment)
+        return cls._on(_segment.attach_to("Channel", name, timeout))
 
     def client(self) -> Client:
         """Return an asking end. It gets its seat at first use, in whichever process that is."""

@@ -1,11 +1,10 @@
 """The transport: `Ring` and its two ends."""
 
-import errno
 import os
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from .. import _checks, _core
-from .._errors import SegmentError, SpecError
+from .._errors import SpecError
 from .._records.example import read_example
 from .._records.spec import Spec
 from . import segment as _segment
@@ -40,7 +39,7 @@ class Producer(AsyncProducer, Endpoint, _core.Producer, Generic[T]):
     """
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
-        return (_helper_of(segment),)
+        return (helper_of(segment),)
 
     if TYPE_CHECKING:
 
@@ -59,7 +58,7 @@ class Consumer(AsyncConsumer, Endpoint, _core.Consumer, Generic[T]):
     """
 
     def _terms(self, segment: Segment) -> tuple[Any, ...]:
-        return _helper_of(segment), *self._settings
+        return helper_of(segment), *self._settings
 
     if TYPE_CHECKING:
 
@@ -107,7 +106,7 @@ class Ring(NamedHandle, Generic[T]):
             kind = _core.BYTES if example is bytes else _core.OBJECTS
             spec, default = None, _fitted(_DEFAULT_BYTES, lanes)
         else:
-            kind, spec = _core.RECORDS, _spec_of(example)
+            kind, spec = _core.RECORDS, spec_of(example, "Ring")
             budget = _fitted(max(_RING_BUDGET // lanes, _LEAST_LANE_BUDGET), lanes)
             default = min(max(budget // max(spec.nbytes, 1), 2), _MOST_DEFAULT_RECORDS)
         size = default if capacity is None else capacity
@@ -132,10 +131,7 @@ class Ring(NamedHandle, Generic[T]):
 
         It waits up to `timeout` for the name to appear.
         """
-        segment = _segment.attach(name, timeout)
-        if segment.info.kind == _core.CHANNEL:
-            raise SegmentError(errno.EINVAL, f"{name!r} is a channel: use Channel.attach")
-        return cls._on(segment)
+        return cls._on(_segment.attach_to("Ring", name, timeout))
 
     def producer(self) -> Producer[T]:
         """Return a writing end. It takes its seat at first use, in whichever process that is."""
@@ -155,8 +151,9 @@ class Ring(NamedHandle, Generic[T]):
         self._attached().core.finish()
 
 
-def _helper_of(segment: Segment) -> object:
-    if segment.info.kind != _core.OBJECTS:
+def helper_of(segment: Segment) -> object:
+    """Return the Python half of the codec for objects, if that is what the segment holds."""
+    if segment.info.kind not in (_core.OBJECTS, _core.LATEST_OBJECT):
         return None
     from .._objects import data
 
@@ -174,8 +171,8 @@ def _fitted(lane_bytes: int, lanes: int) -> int:
     return min(max(share // 2, _LEAST_SHARE), lane_bytes)
 
 
-def _spec_of(example: Any) -> Spec:
+def spec_of(example: Any, handle: str) -> Spec:
     try:
         return read_example("example", example).spec
     except SpecError as error:
-        raise SpecError(f"{error}. Ring(object) carries anything that pickles") from None
+        raise SpecError(f"{error}. {handle}(object) carries anything that pickles") from None

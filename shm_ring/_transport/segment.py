@@ -87,6 +87,13 @@ class Segment(_core.ReleasedWhenDropped):
         return self._codecs
 
     @property
+    def handle_name(self) -> str:
+        """The name of the class that attaches to this kind of segment."""
+        if self.info.kind in (_core.LATEST_RECORD, _core.LATEST_OBJECT):
+            return "Latest"
+        return "Channel" if self.info.kind == _core.CHANNEL else "Ring"
+
+    @property
     def is_ours(self) -> bool:
         """Whether this process owns the name."""
         return self._creator_pid == os.getpid()
@@ -105,7 +112,7 @@ class Segment(_core.ReleasedWhenDropped):
     def release(
         self, timeout: float = CLOSE_TIMEOUT, getpid: Callable[[], int] = os.getpid
     ) -> None:
-        """In the creator: end a channel, and give up the name.
+        """In the creator: end a channel or a Latest, and give up the name.
 
         A server first answers what was submitted, for up to `timeout`.
         """
@@ -127,7 +134,7 @@ class Segment(_core.ReleasedWhenDropped):
 
     def _end(self) -> None:
         is_channel = self.info.kind == _core.CHANNEL
-        if is_channel:
+        if self.handle_name != "Ring":  # whose peers carry on without its creator
             self.core.finish()
         self.core.unlink()
         for callback in self.on_release:
@@ -279,6 +286,15 @@ def attach(name: str, timeout: float | None = 0) -> Segment:
             if error.errno != errno.ENOENT or left <= 0:
                 raise
         _core.pause(min(left, 0.001 + waited / 10, 0.05))
+
+
+def attach_to(handle_name: str, name: str, timeout: float | None) -> Segment:
+    """As `attach`, but refuse a segment that is for another class."""
+    segment = attach(name, timeout)
+    if (actual := segment.handle_name) != handle_name:
+        noun = actual if actual == "Latest" else actual.lower()
+        raise SegmentError(errno.EINVAL, f"{name!r} is a {noun}: use {actual}.attach")
+    return segment
 
 
 def find(name: str, identity: int) -> Segment:

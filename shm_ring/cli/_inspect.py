@@ -20,6 +20,8 @@ _KINDS = {
     _core.BYTES: "bytes ring",
     _core.OBJECTS: "object ring",
     _core.CHANNEL: "channel",
+    _core.LATEST_RECORD: "record Latest",
+    _core.LATEST_OBJECT: "object Latest",
 }
 _BOUNDED_KINDS = _core.RECORDS, _core.BYTES  # the others take memory as their contents need it
 _SIDES = ("request", "reply", "state", "params")
@@ -82,7 +84,7 @@ def _contents(segment: Segment) -> Report:
     lanes = [_lane(segment, index) for index in range(status.lanes_used)]
     backlogs = [backlog for _, backlog in lanes]
     sides = [*_SIDES, *(f"{name}.{side}" for name in segment.methods for side in _SIDES[:2])]
-    return {
+    report = {
         "kind": "server" if channel and info.store_bytes else _KINDS[info.kind],
         # The file's own size says nothing: large objects lie far apart in it, with holes between.
         "total_bytes": info.total_bytes if info.kind in _BOUNDED_KINDS else None,
@@ -102,7 +104,12 @@ def _contents(segment: Segment) -> Report:
         "fill": None if channel else max(backlogs, default=0) / info.lane_units,
         "stats": read_stats(segment) if channel else None,
         "rates": None,
+        "version": None,
     }
+    if segment.handle_name == "Latest":  # which has neither seats nor lanes
+        report |= dict.fromkeys(["capacity", "writers", "readers", "fill"])
+        report["version"] = status.version
+    return report
 
 
 def _fields(segment: Segment, side: int) -> list[Report]:

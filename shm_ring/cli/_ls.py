@@ -122,6 +122,9 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
             yield "" if index else side, _field_text(field)
         if len(fields) > _MOST_FIELDS:
             yield "", f"and {len(fields) - _MOST_FIELDS} more fields"
+    if report["version"] is not None:
+        yield "value", f"version {report['version']:,}" if report["version"] else "none yet"
+        return
     if report["rows"]:
         yield "rows", f"up to {report['rows']:,} in a request"
     roles = ("clients", "batchers") if report["stats"] else ("producers", "consumer")

@@ -34,7 +34,7 @@ def test_open_refuses_bad_arguments(ring):
     refused("a/b", PRODUCER, MISUSE, "a name is 1 to")
     refused("x" * 1000, PRODUCER, MISUSE, "a name is 1 to")
     refused(NULL, PRODUCER, MISUSE, "needs a name")
-    for role in (-1, 3):
+    for role in (-1, 4):
         refused(ring.name, role, MISUSE, "a role")
     fails(lib.shm_ring_open(ring.name.encode(), PRODUCER, NULL), MISUSE, "a place")
     refused(ring.name, CLIENT, MISUSE, "is a ring, not a channel")

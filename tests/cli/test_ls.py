@@ -25,7 +25,7 @@ from shm_files import (
     started,
 )
 
-from shm_ring import Channel, Closed, PeerDied, Ring, _core, serve
+from shm_ring import Channel, Closed, Latest, PeerDied, Ring, _core, serve
 
 from support import PATIENCE, running, unique_name, wait_until
 
@@ -238,3 +238,12 @@ def test_it_says_that_queues_are_not_listed():
 
 def test_the_bare_command_prints_its_help():
     assert shm_ring().stdout == shm_ring("--help").stdout
+
+
+def test_a_latest_shows_its_record_and_version(name):
+    with Latest({"rate": 0.0}, name=name) as latest:
+        latest.put({"rate": 1}), latest.put({"rate": 2})
+        heading, _, _, *rest = block_of(name)
+        assert heading == f"{name} record Latest, live"
+        assert rest == ["record rate: float64 ()", "value version 2"]
+        assert (listing()[name]["version"], listing()[name]["readers"]) == (2, None)

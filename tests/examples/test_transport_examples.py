@@ -107,20 +107,13 @@ def test_a_queue_and_both_rings_give_the_same_totals():
 
 def test_the_tracker_skips_stale_frames_and_ends_on_the_newest():
     output, with_torch = run_example(
-        "camera.py --frames 100 --fps 500 --slots 100 --delay 0.05 --height 48 --width 64"
+        "camera.py --frames 100 --fps 500 --delay 0.05 --height 48 --width 64"
     )
-    assert numbers(output, "# frames sent, # dropped") == [100, 0]
+    assert numbers(output, "# frames sent") == [100]
     tracked, last = numbers(output, "ball in # frames, of which the last was number #")
     assert 1 <= tracked < 100
     assert last == 99
     assert with_torch == 0
-
-
-def test_the_camera_drops_frames_rather_than_overwrite_one_on_loan():
-    output, _ = run_example("camera.py --frames 100 --fps 500 --slots 2 --delay 0.05")
-    sent, dropped = numbers(output, "# frames sent, # dropped")
-    assert dropped > 0
-    assert 1 <= numbers(output, "ball in # frames")[0] <= sent
 
 
 def test_the_numpy_batcher_answers_every_query():

@@ -13,6 +13,9 @@ CORE := $(filter-out python/%,$(patsubst $(CSRC)/%.c,%,$(wildcard $(CSRC)/*/*.c)
 HEADERS := $(shell find $(CSRC) -name '*.h') $(wildcard *.h) Makefile
 COMMON := -std=c11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror -pthread -I$(CSRC)
 
+# So that the checks of a Latest reach its large values without copying megabytes. It is whole pages.
+COMMON += -DSR_LARGE_VALUE=65536
+
 # With the usual time, a stress test would seldom sleep.
 SLEEPY := -DBRISK_YIELD_TIME=YIELD_TIME
 
@@ -32,7 +35,7 @@ FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # Without a /dev/shm of their own, the binding's tests would take other checks' segments for leaks.
 all:
 	$(MAKE) -j$(JOBS) -Otarget --no-print-directory \
-		mutants ptrace model tsan asan fuzz aarch64 fuzz-spec queue
+		mutants ptrace model tsan asan fuzz aarch64 fuzz-spec queue latest
 	$(MAKE) --no-print-directory binding
 
 ptrace: $(BUILD)/plain/step
@@ -94,9 +97,9 @@ sanitized = CC="$(CC)" $(FIXED_ADDRESSES) ./sanitized.sh $< $(BUILD)/$@ $(PYTHON
 
 binding: $(BUILD)/asan/_core.abi3.so
 	$(sanitized) -m pytest -q -p no:cacheprovider $(ROOT)/tests/ring $(ROOT)/tests/channel \
-		$(QUEUE_BINDING_TESTS)
+		$(ROOT)/tests/latest/test_latest.py $(QUEUE_BINDING_TESTS)
 
 fuzz-spec: $(BUILD)/asan/_core.abi3.so
 	$(sanitized) $(CURDIR)/fuzz_spec.py $(SEED) $(SPEC_CASES)
 
-include queue.mk
+include queue.mk latest.mk

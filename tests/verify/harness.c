@@ -77,13 +77,8 @@ static struct message read_bytes(struct sr_message seen)
     return m;
 }
 
-static struct sr_segment *new_segment(struct sr_plan plan)
+struct sr_segment *new_nameless_segment(struct sr_plan plan, const struct sr_field *fields)
 {
-    struct sr_field head = {"head", 'u', 8, .dimensions = 1, .shape = {2}};
-    struct sr_field rest = {"filler", 'u', 8, .dimensions = 1, .shape = {FILLER_WORDS}};
-    if (plan.restartable)
-        rest = (struct sr_field){"filler", 'u', 8, .ragged = SR_RAGGED_ARRAY, .max = FILLER_WORDS};
-    const struct sr_field fields[] = {head, rest, head, rest, head};
     struct sr_segment *segment;
     char name[32], path[SR_PATH_BYTES];
     snprintf(name, sizeof name, "verify-%010d", getpid());
@@ -91,6 +86,16 @@ static struct sr_segment *new_segment(struct sr_plan plan)
     CHECK(!sr_segment_create(name, &plan, fields, "", &segment));
     CHECK(!sr_os_unlink(path));
     return segment;
+}
+
+static struct sr_segment *new_segment(struct sr_plan plan)
+{
+    struct sr_field head = {"head", 'u', 8, .dimensions = 1, .shape = {2}};
+    struct sr_field rest = {"filler", 'u', 8, .dimensions = 1, .shape = {FILLER_WORDS}};
+    if (plan.restartable)
+        rest = (struct sr_field){"filler", 'u', 8, .ragged = SR_RAGGED_ARRAY, .max = FILLER_WORDS};
+    const struct sr_field fields[] = {head, rest, head, rest, head};
+    return new_nameless_segment(plan, fields);
 }
 
 struct sr_segment *new_ring(enum sr_kind kind, uint32_t lanes, uint64_t capacity)

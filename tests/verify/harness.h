@@ -37,7 +37,10 @@ struct table {
 };
 #define COLUMNS(table) ((char *const[]){(char *)(table)->head, (char *)(table)->filler})
 
-/* Neither has a name, so nothing is left in /dev/shm. Each lane of a ring is about to wrap. */
+/* No segment here has a name, so nothing is left in /dev/shm. */
+struct sr_segment *new_nameless_segment(struct sr_plan plan, const struct sr_field *fields);
+
+/* Each lane of a ring is about to wrap. */
 struct sr_segment *new_ring(enum sr_kind kind, uint32_t lanes, uint64_t capacity);
 
 /* One with state has row flags and one slot. One without has many, a ragged filler, and restart. */

@@ -281,7 +281,7 @@ void drain(struct sr_consumer *c)
 int main(int argc, char **argv)
 {
     const struct scenario *lists[] = {ring_scenarios, seat_scenarios, channel_scenarios,
-                                      queue_scenarios};
+                                      queue_scenarios, latest_scenarios};
     unsigned total = 0, scenarios = 0;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared != MAP_FAILED);

@@ -23,7 +23,7 @@ struct scenario {
 
 /* Each list ends with an empty entry. */
 extern const struct scenario ring_scenarios[], seat_scenarios[], channel_scenarios[],
-    queue_scenarios[];
+    queue_scenarios[], latest_scenarios[];
 
 extern const struct scenario *scenario;
 extern struct sr_segment *segment;

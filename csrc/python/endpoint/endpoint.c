@@ -140,6 +140,14 @@ int endpoint_wait(Endpoint *self, wait_step step, uint64_t amount, struct timeou
     }
 }
 
+void endpoint_end_iteration(const Endpoint *self, bool arrived)
+{
+    if (PyErr_ExceptionMatches(PyExc_StopIteration))
+        PyErr_SetString(PyExc_RuntimeError, "StopIteration was raised while receiving a message");
+    else if ((!arrived || self->closed) && PyErr_ExceptionMatches(errors[ERROR_CLOSED]))
+        PyErr_Clear();
+}
+
 PyObject *endpoint_seat(Endpoint *self, const struct role *role)
 {
     if (endpoint_enter(self, role))

@@ -100,6 +100,10 @@ static inline int endpoint_status(Endpoint *self, int status)
 typedef int (*wait_step)(struct sr_endpoint *core, uint64_t amount, int64_t deadline);
 int endpoint_wait(Endpoint *self, wait_step step, uint64_t amount, struct timeout *timeout);
 
+/* For a __next__ that failed: only the end of the stream or a close() stops an iteration. What was
+ * raised once a message had `arrived`, by unpickling it, must not. */
+void endpoint_end_iteration(const Endpoint *self, bool arrived);
+
 /* The body of each subtype's __enter__. */
 PyObject *endpoint_seat(Endpoint *self, const struct role *role);
 

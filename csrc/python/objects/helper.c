@@ -13,6 +13,7 @@ bool intern_members(void)
 {
     static const char *const NAMES[MEMBERS] = {
         [DUMPS] = "dumps",
+        [FOR_MANY] = "for_many",
         [LOADS] = "loads",
         [WITHDRAW] = "withdraw",
         [IS_FROM_HANDLER] = "is_from_handler",

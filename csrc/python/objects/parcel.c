@@ -240,6 +240,18 @@ PyObject *parcel_read(struct sr_region region, PyObject *tensors, bool may_yield
     return pieces;
 }
 
+PyObject *parcel_receive(struct unpacker *unpacker, struct sr_region region)
+{
+    if (region.size < LONG_COPY_BYTES)
+        return parcel_read(region, NULL, true);
+    PyObject *sizes = parcel_tensor_sizes(region);
+    PyObject *tensors = sizes ? unpacker_call(unpacker, ALLOCATE, sizes) : NULL;
+    PyObject *pieces = PyErr_Occurred() ? NULL : parcel_read(region, tensors, true);
+    Py_XDECREF(sizes);
+    Py_XDECREF(tensors);
+    return pieces;
+}
+
 PyObject *parcel_unpack(struct unpacker *unpacker, PyObject *pieces)
 {
     bool alone = PyBytes_CheckExact(pieces);

@@ -54,6 +54,9 @@ struct unpacker {
     bool is_interrupted; /* for certain, whatever the exception looks like */
 };
 
+/* parcel_read(), with large tensors in torch's own memory. It may run Python code and yield. */
+PyObject *parcel_receive(struct unpacker *unpacker, struct sr_region region);
+
 PyObject *parcel_unpack(struct unpacker *unpacker, PyObject *pieces);
 
 /* After a failure to unpack: whether the exception is a signal handler's, and not the object's own.
@@ -73,6 +76,7 @@ PyObject *parcel_count_sent(int failed, Py_ssize_t sent, const struct timeout *t
 /* Names: the members of the helper, two of a queue, and two of pickle's protocol. */
 enum member {
     DUMPS,
+    FOR_MANY,
     LOADS,
     WITHDRAW,
     IS_FROM_HANDLER,

@@ -90,8 +90,10 @@ static inline bool is_scalar(PyObject *value)
            PyComplex_Check(value);
 }
 
-/* `out`, with its scalars replaced by the record's: in place in dicts, and in a copy in tuples. */
-PyObject *codec_refill(Codec *codec, PyObject *out, const char *record);
+/* Copies the record into the columns that codec_target() found, and returns `out` with its scalars
+ * replaced by the record's: in place in dicts, and in a copy in tuples. */
+PyObject *codec_fill(Codec *codec, PyObject *out, const struct columns *columns,
+                     const char *record);
 
 /* The caller's own copy of one record. */
 PyObject *codec_decode(Codec *codec, const char *record);

@@ -1,6 +1,8 @@
 /* From records and columns to Python values. */
 #include "codec.h"
 
+#include "../../segment/record.h"
+
 #include <numpy/arrayscalars.h>
 
 struct build {
@@ -212,7 +214,11 @@ static PyObject *refill(struct build *build, const struct node *node, PyObject *
     return node_tuple(node, branch);
 }
 
-PyObject *codec_refill(Codec *codec, PyObject *out, const char *record)
+PyObject *codec_fill(Codec *codec, PyObject *out, const struct columns *columns, const char *record)
 {
-    return refill(&(struct build){codec, .record = record}, codec->nodes, out);
+    COPYING(codec->record->size, sr_record_unpack(codec->record, record, columns->data, 0, 1));
+    for (uint32_t i = 0; i < codec->record->count; i++)
+        if (!columns->data[i])
+            return refill(&(struct build){codec, .record = record}, codec->nodes, out);
+    return Py_NewRef(out);
 }

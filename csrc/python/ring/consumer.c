@@ -70,17 +70,7 @@ static HOT PyObject *copy_bytes(const struct sr_message *message)
 /* An object that cannot be unpickled is `spoilt`: it raises once, and blocks none behind it. */
 static PyObject *unpickle(struct unpacker *unpacker, const char *data, uint64_t size, bool *spoilt)
 {
-    struct sr_region region = sr_region_whole(data, size);
-    PyObject *pieces;
-    if (size < LONG_COPY_BYTES) {
-        pieces = parcel_read(region, NULL, true);
-    } else {
-        PyObject *sizes = parcel_tensor_sizes(region);
-        PyObject *tensors = sizes ? unpacker_call(unpacker, ALLOCATE, sizes) : NULL;
-        pieces = PyErr_Occurred() ? NULL : parcel_read(region, tensors, true);
-        Py_XDECREF(sizes);
-        Py_XDECREF(tensors);
-    }
+    PyObject *pieces = parcel_receive(unpacker, sr_region_whole(data, size));
     PyObject *object = pieces ? parcel_unpack(unpacker, pieces) : NULL;
     *spoilt = pieces && !object && !unpacker_was_interrupted(unpacker);
     Py_XDECREF(pieces);
@@ -162,17 +152,6 @@ static PyObject *fill_bytes(PyObject *view, const struct sr_message *message)
     return fits ? PySequence_GetSlice(view, 0, (Py_ssize_t)message->size) : NULL;
 }
 
-static PyObject *fill_record(Endpoint *self, PyObject *out, const struct sr_message *message)
-{
-    Codec *codec = self->codecs[SR_REQUEST];
-    COPYING(message->size,
-            sr_record_unpack(codec->record, message->data, self->columns.data, 0, 1));
-    for (uint32_t i = 0; i < codec->record->count; i++)
-        if (!self->columns.data[i])
-            return codec_refill(codec, out, message->data);
-    return Py_NewRef(out);
-}
-
 /* Checks out= before any wait. The endpoint's columns hold what it points at. */
 static int bind_out(Endpoint *self, PyObject *out, bool batched)
 {
@@ -208,7 +187,7 @@ static HOT PyObject *take(Endpoint *self, const struct sr_message *message, PyOb
     if (self->pickler)
         return message->is_spilled ? take_spilled(self, message) : take_object(self, message);
     PyObject *result = view    ? fill_bytes(view, message)
-                       : out   ? fill_record(self, out, message)
+                       : out   ? codec_fill(codec, out, &self->columns, message->data)
                        : codec ? codec_decode(codec, message->data)
                                : copy_bytes(message);
     if (result && (PyErr_CheckSignals() || consume(self, message->units)))
@@ -247,23 +226,20 @@ static PyObject *get(Endpoint *self, PyObject *const *args, Py_ssize_t count, Py
     return result;
 }
 
-/* Only the end of the stream or a close() stops an iteration: what unpickling raises must not. */
 static PyObject *next(Endpoint *self)
 {
     struct timeout timeout = {.seconds = -1};
     struct sr_message message;
     bool was_open = !self->closed;
     if (endpoint_enter(self, &ROLE)) {
-        if (was_open && self->closed && PyErr_ExceptionMatches(errors[ERROR_CLOSED]))
-            PyErr_Clear();
+        if (was_open && self->closed)
+            endpoint_end_iteration(self, false);
         return NULL;
     }
     bool arrived = !await_message(self, false, &timeout, &message);
     PyObject *result = arrived ? take(self, &message, NULL, NULL) : NULL;
-    if (!result && PyErr_ExceptionMatches(PyExc_StopIteration))
-        PyErr_SetString(PyExc_RuntimeError, "StopIteration was raised while receiving a message");
-    else if (!result && (!arrived || self->closed) && PyErr_ExceptionMatches(errors[ERROR_CLOSED]))
-        PyErr_Clear();
+    if (!result)
+        endpoint_end_iteration(self, arrived);
     endpoint_exit(self);
     return result;
 }

@@ -1,6 +1,8 @@
 /* What a Segment says about itself, as named tuples. None of it needs a seat. */
 #include "segment.h"
 
+#include "../../latest/latest.h"
+
 enum report { INFO, FIELD, RECORD, SEAT, LANE, COUNTERS, STATUS, REPORTS };
 enum { MOST_NAMES = 16 };
 
@@ -150,6 +152,8 @@ PyObject *segment_status(Segment *self, PyObject *Py_UNUSED(ignored))
         handled = sr_min(handled, atomic_load(&sr_segment_reader(core, i)->handled));
         live = sr_min(live, atomic_load(&sr_segment_reader(core, i)->version));
     }
+    if (sr_is_latest(core->geometry.plan.kind))
+        live = sr_version_in(atomic_load(&sr_latest_table_of(core)->current));
     PyObject *abort_text = sr_stream_abort_text(core, text)
                                ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace")
                                : Py_NewRef(Py_None);
