@@ -70,8 +70,7 @@ class LineWatcher:
                 if frame.f_code.co_name == "_find_and_load":
                     raise Unservable(IMPORTS)
                 return None
-            is_foreign = _trust.package_of(module) in ("numpy", "shm_ring")
-            if is_foreign or _trust.is_standard_library(module):
+            if _trust.package_of(module) == "numpy" or _trust.is_standard_library(module):
                 raise Unservable(f"it calls {module}.{frame.f_code.co_qualname}")
             self._reads.add_names([frame.f_code.co_name], by_user=True)
         return self._on_line
