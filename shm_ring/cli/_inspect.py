@@ -80,6 +80,7 @@ def inspect(name: str) -> Report | None:
 def _contents(segment: Segment) -> Report:
     core, info = segment.core, segment.info
     channel = info.kind == _core.CHANNEL
+    is_ring = segment.handle_name == "Ring"
     status = core.status()
     lanes = [_lane(segment, index) for index in range(status.lanes_used)]
     backlogs = [backlog for _, backlog in lanes]
@@ -96,19 +97,18 @@ def _contents(segment: Segment) -> Report:
             for index, side in enumerate(sides)
             if segment.specs[index]
         },
-        "capacity": None if channel else info.capacity,
+        "capacity": info.capacity if is_ring else None,
         "rows": info.rows or None,
         "writers": _seats([seat for seat, _ in lanes], info.lanes),
         "readers": _seats([core.reader(index) for index in range(info.readers)], info.readers),
         "waiting": sum(backlogs) if channel or info.kind == _core.RECORDS else None,
-        "fill": None if channel else max(backlogs, default=0) / info.lane_units,
+        "fill": max(backlogs, default=0) / info.lane_units if is_ring else None,
         "stats": read_stats(segment) if channel else None,
         "rates": None,
         "version": None,
     }
-    if segment.handle_name == "Latest":  # which has neither seats nor lanes
-        report |= dict.fromkeys(["capacity", "writers", "readers", "fill"])
-        report["version"] = status.version
+    if segment.handle_name == "Latest":  # which has no seats
+        report |= {"writers": None, "readers": None, "version": status.version}
     return report
 
 
