@@ -225,6 +225,11 @@ static int get(struct sr_consumer *c, void *data, size_t room, size_t *size, dou
     }
     if (status || (status = sr_consumer_head(c, &message)))
         return status;
+    if (message.is_spilled)
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "the next object is larger than the capacity of ring '%s', and only Python "
+                       "can receive it",
+                       c->endpoint.segment->name);
     if (size)
         *size = message.size;
     if (message.size > room)

@@ -42,7 +42,7 @@ def withdraw(references: list[Reference], error: BaseException | None = None) ->
 
 def claim(key: object, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Return `function(*arguments)`, or what that gave for this key in an interrupted call."""
-    own = received.setdefault(_thread.get_ident(), {})
+    own = received.setdefault(_thread.get_native_id(), {})  # gevent replaces get_ident
     if key not in own:
         own[key] = kept[key] if key in kept else function(*arguments)
     kept.pop(key, None)

@@ -221,3 +221,11 @@ def test_a_forked_copy_is_refused_and_cannot_free_the_seat(ring):
             inp.get(timeout=0)
         assert put(out, b"parent") == 0
         assert inp.get(timeout=0) == b"parent"
+
+
+def test_an_object_that_is_larger_than_its_ring_is_refused_and_stays():
+    with Ring(object, capacity=64) as ring, ring.producer() as out:
+        out.put("x" * 1000)
+        with opened(ring, CONSUMER) as inp:
+            fails(get(inp, room=2000), SPEC_ERROR, "only Python can receive")
+        assert ring.consumer().get(timeout=0) == "x" * 1000

@@ -158,3 +158,19 @@ def test_a_handler_may_switch_greenlets_where_there_is_no_hub():
             assert [asker.switch(), last.result(), others[5].result()] == [-7, -1, -5]
     """
     run_script(script, patched=False)
+
+
+def test_what_was_received_by_reference_is_not_kept():
+    script = """
+        import weakref
+        from shm_ring._objects.references import claimed_once
+
+        class ByReference:  # as a CUDA tensor is
+            def __reduce__(self):
+                return claimed_once(np.zeros, (1,))
+
+        queue = shm_ring.Queue()
+        queue.put(ByReference())
+        assert weakref.ref(queue.get())() is None
+    """
+    run_script(script)

@@ -115,29 +115,51 @@ def test_a_killed_consumers_successor_gets_whole_objects():
         assert memory(ring) < 5 * MB
 
 
-@pytest.mark.frees_memory
-def test_a_signal_while_its_memory_is_freed_puts_it_back():
+def get_until_it_is_freed(ring, inp):
+    """Have a signal handler raise in a `get`, once the memory of its 40 MB object has gone."""
+
     def raise_once_it_is_freed(number, frame):
         if memory(ring) < full - 20 * MB and not raised:
             raised.append(True)
             raise TimeoutError
 
+    full, raised = memory(ring), []
+    signal.signal(signal.SIGALRM, raise_once_it_is_freed)
+    signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+    with pytest.raises(TimeoutError):
+        inp.get()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@pytest.mark.frees_memory
+def test_a_signal_while_its_memory_is_freed_puts_it_back():
     def receive():
-        signal.signal(signal.SIGALRM, raise_once_it_is_freed)
-        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
-        with ring.consumer() as inp, pytest.raises(TimeoutError):
-            inp.get()
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        with ring.consumer() as inp:
+            get_until_it_is_freed(ring, inp)
 
     with Ring(object) as ring, ring.producer() as out:
         out.put(np.ones(40 * MB, np.uint8))
-        full, raised = memory(ring), []
         with running(receive) as receiver:
             assert succeeds(receiver)
         with ring.consumer() as inp:
             assert inp.get(timeout=0).sum() == 40 * MB
             with pytest.raises(Empty):
                 inp.get(timeout=0)
+
+
+@pytest.mark.frees_memory
+def test_one_that_cannot_be_put_back_is_kept_for_the_next_get():
+    def receive():
+        with ring.consumer() as inp:
+            get_until_it_is_freed(ring, inp)
+            [(array, cannot_be_pickled)] = inp.get_many(9, timeout=0)
+            assert array.sum() == 40 * MB and cannot_be_pickled == b"view"
+            assert inp.get(timeout=0) == "next"
+
+    with Ring(object) as ring, ring.producer() as out:
+        out.put_many([(np.ones(40 * MB, np.uint8), Call(memoryview, b"view")), "next"])
+        with running(receive) as receiver:
+            assert succeeds(receiver)
 
 
 def test_one_that_dev_shm_cannot_hold_is_refused_and_the_ring_carries_on():

@@ -12,6 +12,7 @@ void endpoint_free_seat(Endpoint *self)
         Py_CLEAR(self->codecs[side]);
     Py_CLEAR(self->all_codecs);
     Py_CLEAR(self->pickler);
+    Py_CLEAR(self->undelivered);
     Py_CLEAR(self->segment);
 }
 

@@ -33,6 +33,8 @@ struct Endpoint {
     Codec *codecs[SR_SIDES];
     PyObject *all_codecs; /* a tuple, which goes on with the methods' */
     PyObject *pickler;    /* dumps or loads, on a ring of objects */
+    /* A consumer's: a spilled object that it took, and could neither hand over nor put back. */
+    PyObject *undelivered;
     struct columns columns;
     PyObject *loan; /* borrowed; the one that is LENDING */
 };

@@ -286,7 +286,7 @@ void unpacker_finish(struct unpacker *unpacker, bool will_repeat)
         return;
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_native_id());
     PyObject *own = thread ? PyDict_GetItem(received, thread) : NULL;
     if (own && will_repeat)
         PyDict_Update(PyDict_GetItem(names, members[KEPT]), own);

@@ -36,7 +36,7 @@ static HOT int await_message(Endpoint *self, bool latest, struct timeout *timeou
         if ((latest && endpoint_status(self, sr_consumer_skip_to_latest(c))) ||
             endpoint_status(self, sr_consumer_head(c, message)))
             return -1;
-        if (!message->is_spilled || message->spilled)
+        if (!message->is_spilled || message->spilled || self->undelivered)
             return 0;
         /* A predecessor took this object, and did not get to pass its frame. */
         sr_consumer_free_spilled(c);
@@ -89,7 +89,8 @@ static HOT PyObject *take_object(Endpoint *self, const struct sr_message *messag
     return object;
 }
 
-/* Writes an object that was taken to its place again. The exception that is set stays. */
+/* Writes an object that was taken to its place again, or else keeps it for this consumer's next
+ * call. The exception that is set stays. */
 static void restore_spilled(Endpoint *self, PyObject *helper, PyObject *object)
 {
     PyObject *type, *error, *traceback;
@@ -103,13 +104,29 @@ static void restore_spilled(Endpoint *self, PyObject *helper, PyObject *object)
     parcel_free(helper, &parcel, !failed);
     if (PyErr_Occurred())
         PyErr_WriteUnraisable((PyObject *)self);
+    if (failed && endpoint_is_ours(self)) {
+        PyObject *skipped = self->undelivered; /* by latest=True */
+        self->undelivered = Py_NewRef(object);
+        Py_XDECREF(skipped);
+    }
     PyErr_Restore(type, error, traceback);
+}
+
+static PyObject *take_undelivered(Endpoint *self, const struct sr_message *message)
+{
+    if (PyErr_CheckSignals() || consume(self, message->units))
+        return NULL;
+    PyObject *object = self->undelivered;
+    self->undelivered = NULL;
+    return object;
 }
 
 static PyObject *take_spilled(Endpoint *self, const struct sr_message *message)
 {
     struct sr_consumer *c = core_of(self);
     char *base;
+    if (!message->spilled)
+        return take_undelivered(self, message);
     if (endpoint_status(self, sr_spill_map_to_read(c->endpoint.segment, sr_consumer_head_lane(c),
                                                    message->spilled, &base)))
         return NULL;
