@@ -107,6 +107,7 @@ class Counters(NamedTuple):
     sizes: list[int]
     latencies: list[int]
     batching: list[int]  # of each method, as in enum sr_batching
+    busy_since: int  # the monotonic nanoseconds at which its present batch began, or 0
 
 class Status(NamedTuple):
     finished: bool
@@ -339,6 +340,7 @@ class Client:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         staged: bool = False,
+        patience: float | None = None,  # after how long its caller will give up
         /,
     ) -> _P:
         """A staged request never waits, and the batcher sees it only after the next `_poll`."""
@@ -369,6 +371,10 @@ class Pending:
     @property
     def _seat(self) -> ClientSeat | None: ...
     @property
+    def _passed_over(self) -> bool:
+        """Whether its `Timeout` was the batcher's word that it would be late."""
+
+    @property
     def _queued_at(self) -> int:
         """When it was asked, if it waits for a slot behind all that were asked before; or 0."""
 
@@ -377,6 +383,9 @@ class Pending:
         """Let the next request of a client with state or params give this one up."""
 
 class Batcher(Endpoint):
+    def _restart_clock(self) -> None:
+        """Count the running time of the batch that is under way from now."""
+
     def _inherit(self) -> bool:
         """Count a restart, and queue the open requests to run one by one.
 

@@ -25,7 +25,8 @@ static void publish(struct sr_batcher *b, struct sr_requests *members, struct sr
         struct sr_caller *caller = request->caller;
         uint32_t word = request->index / 64u;
         uint32_t latency = sr_magnitude((uint64_t)now - (uint64_t)request->head.asked_at);
-        if (request->head.operation == SR_CALL && !sr_request_is_withdrawn(request))
+        if (request->head.operation == SR_CALL && !sr_request_is_withdrawn(request) &&
+            !head.passed_over)
             sr_count(&b->block->latencies[sr_min(latency, SR_LATENCY_COUNTERS - 1)], 1);
         memcpy(request->slot + b->geometry->reply_head_at, &head, sizeof head);
         caller->answered[word] ^= sr_bit(request->index);
@@ -68,6 +69,11 @@ void sr_answer_unwanted(struct sr_batcher *b, struct sr_requests *members)
 {
     static const char WITHDRAWN[] = "this request was withdrawn";
     publish_text(b, members, WITHDRAWN, sizeof WITHDRAWN - 1);
+}
+
+void sr_answer_passed_over(struct sr_batcher *b, struct sr_requests *members)
+{
+    publish(b, members, (struct sr_reply_head){.passed_over = true});
 }
 
 void sr_answer_state_lost(struct sr_batcher *b, struct sr_requests *members)

@@ -10,7 +10,9 @@ void sr_answer_error(struct sr_batcher *b, struct sr_requests *members, const ch
                      size_t size);
 void sr_answer_state_lost(struct sr_batcher *b, struct sr_requests *members);
 
-/* For requests that nobody waits for. They count neither as errors nor in the latencies. */
+/* For requests that nobody waits for, and those that would be late. They count neither as errors
+ * nor in the latencies. */
 void sr_answer_unwanted(struct sr_batcher *b, struct sr_requests *members);
+void sr_answer_passed_over(struct sr_batcher *b, struct sr_requests *members);
 
 #endif

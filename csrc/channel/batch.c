@@ -29,7 +29,8 @@ void sr_batcher_choose(struct sr_batcher *b, struct sr_batch *batch)
             sr_requests_push(members, sr_requests_pop(&b->reruns));
         while (!members->last->ends_rerun && may_join(batching, members->last, b->reruns.first));
     else
-        sr_grouper_choose(&b->groupers[batch->method], &b->calls, b->settings.max_batch,
+        sr_grouper_choose(&b->groupers[batch->method], &b->calls,
+                          sr_max(b->most_rows, b->calls.first->head.rows),
                           b->settings.round_lengths, members);
 
     const struct sr_record *record = sr_request_record(b->geometry, batch->method);
@@ -60,6 +61,14 @@ static void note_progress(struct sr_batcher *b, struct sr_request *request, int6
         ((volatile struct sr_request_head *)request->slot)->progress = head->progress;
 }
 
+/* Relaxed is enough: the server's owner only compares it with the time. */
+static void set_busy_since(struct sr_batcher *b, int64_t now)
+{
+    atomic_store_explicit(&b->block->busy_since, b->batches ? now : 0, memory_order_relaxed);
+}
+
+void sr_batcher_restart_clock(struct sr_batcher *b) { set_busy_since(b, sr_os_now()); }
+
 void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch, char *const *columns)
 {
     const struct sr_geometry *g = b->geometry;
@@ -81,6 +90,8 @@ void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch, char *const
         first += rows;
     }
     batch->left_at = sr_os_now();
+    if (b->batches == 1)
+        set_busy_since(b, batch->left_at);
     sr_count(&counters[SR_COUNT_COPY_NS], (uint64_t)(batch->left_at - began));
     if (!fresh.count)
         return;
@@ -95,6 +106,7 @@ static void end_batch(struct sr_batcher *b)
 {
     b->batches--;
     b->isolating = false;
+    set_busy_since(b, b->batches ? sr_os_now() : 0);
 }
 
 void sr_batcher_scatter(struct sr_batcher *b, struct sr_batch *batch, char *const *columns,
@@ -111,6 +123,9 @@ void sr_batcher_scatter(struct sr_batcher *b, struct sr_batch *batch, char *cons
         first += request->head.rows;
     }
     sr_tuner_observe(&b->tuner, batch->members.count, took, began);
+    b->last_batch_at = began;
+    if (first)
+        sr_pace_observe(&b->paces[batch->method], first, took);
     if (batch->length)
         sr_grouper_observe(&b->groupers[batch->method], first * batch->length, took);
     copy_time = copy_time < took ? copy_time : took;

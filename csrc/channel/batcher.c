@@ -1,6 +1,8 @@
 /* Deciding when a batch leaves. */
 #include "batcher.h"
 
+#include "deadlines.h"
+
 int sr_batcher_new(const struct sr_segment *segment, uint32_t index,
                    struct sr_batcher_settings settings, struct sr_endpoint **endpoint)
 {
@@ -18,11 +20,13 @@ int sr_batcher_new(const struct sr_segment *segment, uint32_t index,
     b->geometry = g;
     b->block = sr_segment_reader(segment, index);
     b->settings = settings;
+    b->most_rows = settings.max_batch;
     b->lanes = lanes;
     b->requests = (struct sr_request *)&b->callers[lanes];
     b->epoch = sr_seat_read(segment, b->endpoint.place).taken;
     b->version = atomic_load(&b->block->version);
     b->handled = atomic_load(&b->block->handled);
+    atomic_store(&b->block->busy_since, 0);
     atomic_store(&b->block->max_wait, settings.max_wait > 0 ? (uint64_t)settings.max_wait : 0);
     return SHM_RING_OK;
 }
@@ -73,6 +77,10 @@ static bool has_work(struct sr_batcher *b)
     b->due = b->calls.first && (b->calls.rows >= b->settings.max_batch || has_quorum(b, expected) ||
                                 b->now - b->first_noticed >= max_wait(b));
     b->due = (b->due || b->reruns.first) && !is_held_up(b);
+    if (b->due && !b->reruns.first) {
+        b->most_rows = sr_deadlines_plan(b);
+        b->due = b->calls.first;
+    }
     /* Pairs with [post]: the weights are in the weight store before their number is. */
     bool updated = atomic_load(&b->endpoint.segment->header->posted) != b->handled;
     /* With no weight store there are no updates, and nobody would ever adopt this one. */

@@ -9,8 +9,8 @@
  *     }
  *
  * Requests queue in the order in which they are noticed, and the oldest is in each batch, so nobody
- * starves. One stays open in its slot until it is answered, so a successor of a killed batcher
- * finds it there. Several batches may be under way at once. */
+ * starves; but see deadlines.h. One stays open in its slot until it is answered, so a successor of
+ * a killed batcher finds it there. Several batches may be under way at once. */
 #ifndef SR_BATCHER_H
 #define SR_BATCHER_H
 
@@ -48,6 +48,9 @@ void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *t
 
 /* Gives a batch of several requests back, as two halves that are chosen next. */
 bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch);
+
+/* Counts the running time of the batch that is under way, if there is one, from now. */
+void sr_batcher_restart_clock(struct sr_batcher *b);
 
 /* From now on, the method's requests share a batch only as this rule allows. */
 void sr_batcher_set_batching(struct sr_batcher *b, uint32_t method, enum sr_batching batching);

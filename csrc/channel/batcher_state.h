@@ -1,9 +1,10 @@
-/* What a batcher holds. Its files call each other in one direction: batcher.c calls intake.c, and
- * that and batch.c call answer.c. */
+/* What a batcher holds. Its files call each other in one direction: batcher.c calls intake.c and
+ * deadlines.c, and those and batch.c call answer.c. */
 #ifndef SR_BATCHER_STATE_H
 #define SR_BATCHER_STATE_H
 
 #include "grouper.h"
+#include "pace.h"
 #include "tuner.h"
 
 struct sr_batcher_settings {
@@ -22,7 +23,9 @@ struct sr_batcher {
     uint32_t epoch;
     struct sr_requests calls, reruns;
     struct sr_requests controls; /* a control request is any operation but SR_CALL */
-    int64_t first_noticed, now;
+    int64_t first_noticed, now, last_batch_at;
+    int64_t earliest_deadline; /* none in `calls` is earlier */
+    uint64_t most_rows;        /* of the batch that is due */
     uint32_t lanes, opened;
     uint32_t batches;  /* under way */
     bool isolating;    /* one of them is an inherited request, so there may be no other */
@@ -31,6 +34,7 @@ struct sr_batcher {
     bool has_unwanted; /* a request in `calls` or `reruns` may have been withdrawn */
     bool had_calls, damaged;
     struct sr_grouper groupers[1 + SR_MAX_METHODS];
+    struct sr_pace paces[1 + SR_MAX_METHODS];
     struct sr_request *requests; /* one for each slot of each lane */
     struct sr_caller callers[];
 };
@@ -39,6 +43,14 @@ static inline int64_t sr_batcher_position(const struct sr_batcher *b,
                                           const struct sr_caller *caller)
 {
     return (caller - b->callers) * (int64_t)b->geometry->max_rows;
+}
+
+static inline void sr_batcher_note_deadline(struct sr_batcher *b, const struct sr_request *request)
+{
+    const struct sr_request_head *head = &request->head;
+    int64_t deadline = (int64_t)((uint64_t)head->asked_at + (uint64_t)head->patience_us * SR_US);
+    if (head->patience_us && deadline < b->earliest_deadline)
+        b->earliest_deadline = deadline;
 }
 
 /* Only the batcher writes its counters, so this needs no atomic addition. */

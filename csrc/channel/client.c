@@ -230,7 +230,7 @@ static void stage(struct sr_client *c, uint32_t slot, struct sr_call *call, uint
 static void enqueue(struct sr_client *c, struct sr_queued *queued, struct sr_sharer *owner)
 {
     struct sr_queued *previous = c->last_queued;
-    struct sr_queued *passes = c->last_early ? c->last_early->next : c->first_queued;
+    struct sr_queued *passes = c->last_early ? c->last_early->next : sr_client_first_fresh(c);
     if (owner && !owner->queued && passes && passes->next && c->early < SR_MAX_SLOTS) {
         previous = passes;
         queued->early = true;
@@ -251,15 +251,36 @@ static void unqueue(struct sr_client *c, struct sr_queued *queued)
         queued->owner->queued--;
     if (c->last_early == queued)
         c->last_early = queued->previous;
+    if (c->last_stale == queued)
+        c->last_stale = queued->previous;
     c->early -= queued->early;
     *(queued->previous ? &queued->previous->next : &c->first_queued) = queued->next;
     *(queued->next ? &queued->next->previous : &c->last_queued) = queued->previous;
     free(queued);
 }
 
+static bool is_stale(const struct sr_queued *queued, int64_t now)
+{
+    const struct sr_request_head *head = (const struct sr_request_head *)queued->slot;
+    return head->patience_us && now - head->asked_at > (int64_t)head->patience_us * SR_US / 4;
+}
+
+/* In an overload, the oldest requests would reach the batcher with no time left. */
+static struct sr_queued *next_to_leave(struct sr_client *c)
+{
+    int64_t now = sr_os_now();
+    struct sr_queued *queued;
+    while ((queued = sr_client_first_fresh(c)) && is_stale(queued, now)) {
+        c->last_stale = queued;
+        c->last_early = NULL; /* so that none is put among the stale ones */
+    }
+    return queued ? queued : c->first_queued;
+}
+
 static void stage_queued(struct sr_client *c)
 {
-    for (struct sr_queued *queued; (queued = c->first_queued);) {
+    while (c->first_queued) {
+        struct sr_queued *queued = next_to_leave(c);
         uint32_t slot = take_slot(c, queued->need);
         if (slot == NO_SLOT)
             return;
@@ -387,6 +408,10 @@ int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **repl
     *reply = at + sizeof head;
     if (head.error_bytes >= SR_ERROR_BYTES)
         return sr_damaged(c->endpoint.segment->name, "a reply's length is out of range");
+    /* It stays uncollected, so that it ends as any call does whose time is up. */
+    if ((call->passed_over = head.passed_over))
+        return sr_fail(SHM_RING_TIMEOUT, "'%s' is too busy to reply in time",
+                       c->endpoint.segment->name);
     bool settles = !call->collected && sr_has_flags(c->geometry, &call->head);
     call->collected = true;
     int status = settles ? sr_flags_settle(&c->flags, &call->head, &head) : SHM_RING_OK;

@@ -10,7 +10,8 @@
  *
  * A call takes the lowest free slot (slot.h), so a lone caller touches only the first. When none is
  * free, replies that nobody has collected are moved out, and if that frees none either, the request
- * waits in private memory. Each sharer's requests leave from there in order.
+ * waits in private memory. Each sharer's requests leave from there in order, except that one
+ * which has spent much of its timeout there lets fresher ones go first.
  *
  * Threads may share a client if they hold one lock around each of these functions. Filling a
  * request, reading a reply and waiting need none. A client with state or params has one call at a
@@ -39,6 +40,7 @@ struct sr_call {
     char *moved;
     uint32_t readers; /* who are reading its reply where it lies */
     bool collected;
+    bool passed_over; /* the batcher has said that it would be late */
 
     /* The caller may set these two before it sends the call. */
     struct sr_sharer *sharer;
@@ -78,7 +80,8 @@ struct sr_client {
     int64_t version;       /* of the last reply, or -1 */
     int64_t death_seen_at; /* of a server's batcher, or 0 */
     struct sr_queued *first_queued, *last_queued, *last_early;
-    uint32_t early; /* how many of the queued requests are */
+    struct sr_queued *last_stale; /* up to this one, they leave only when no other waits */
+    uint32_t early;               /* how many of the queued requests are */
     struct sr_sharers sharers;
     struct sr_flags flags;
     uint8_t staged_slots[SR_MAX_SLOTS];
@@ -116,7 +119,8 @@ void sr_client_publish(struct sr_client *c);
 void sr_client_publish_later(struct sr_client *c);
 
 /* Returns SHM_RING_OK, or SHM_RING_REMOTE_ERROR with the batcher's text, or SHM_RING_MISUSE if the
- * state was lost. While call->readers is raised, the reply stays where it is. */
+ * state was lost, or SHM_RING_TIMEOUT if it was passed over. While call->readers is raised, the
+ * reply stays where it is. */
 int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **reply);
 
 /* Frees the call's slot, or gives it up. An unanswered request is withdrawn, unless `deliver`. */
@@ -132,6 +136,17 @@ void sr_client_drop_queued(struct sr_client *c, const struct sr_sharer *sharer);
 
 /* A sharer joins with sr_sharers_join(), and leaves with this. */
 void sr_client_remove_sharer(struct sr_client *c, struct sr_sharer *sharer);
+
+/* A timeout as a request's head carries it. One of over an hour counts as none. */
+static inline uint32_t sr_patience_us(double seconds)
+{
+    return seconds > 0 && seconds < 3600 ? (uint32_t)(seconds * 1e6) + 1 : 0;
+}
+
+static inline struct sr_queued *sr_client_first_fresh(const struct sr_client *c)
+{
+    return c->last_stale ? c->last_stale->next : c->first_queued;
+}
 
 /* The slots of one word whose requests await their replies. */
 static inline uint64_t sr_client_open(const struct sr_client *c, uint32_t word)

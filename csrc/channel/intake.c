@@ -72,8 +72,11 @@ static void enqueue(struct sr_batcher *b, struct sr_request *request)
         request->ends_rerun = true;
         sr_requests_push(&b->reruns, request);
     } else {
-        if (!b->calls.first)
+        if (!b->calls.first) {
             b->first_noticed = b->now;
+            b->earliest_deadline = SR_NEVER;
+        }
+        sr_batcher_note_deadline(b, request);
         sr_requests_push(&b->calls, request);
     }
 }

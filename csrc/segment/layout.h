@@ -151,6 +151,7 @@ struct sr_reader_block {
     _Atomic uint64_t max_wait;             /* a hint: the batcher's setting, or 0 if it is tuned */
     SR_LINE _Atomic uint64_t version;      /* of the weights that this batcher runs */
     _Atomic uint64_t handled;              /* the last of header->posted that it has dealt with */
+    _Atomic int64_t busy_since;            /* when its present batch began to run, or 0 */
     _Atomic uint64_t counters[SR_COUNTERS];
     _Atomic uint64_t sizes[SR_SIZE_COUNTERS];
     _Atomic uint64_t latencies[SR_LATENCY_COUNTERS];
@@ -166,7 +167,7 @@ struct sr_lane_block {
     _Atomic uint64_t withdrawn[SR_SLOT_WORDS];
     SR_LINE _Atomic uint64_t read;
     _Atomic uint64_t answered[SR_SLOT_WORDS];
-    /* The client writes these, and only whoever closes the channel reads them. */
+    /* The client writes these, and they are read only at a close or in an overload. */
     SR_LINE _Atomic uint32_t in_use; /* see room.h */
     _Atomic uint32_t backlog;        /* see closing.h */
 };
@@ -208,7 +209,7 @@ struct sr_request_head {
     uint32_t params_rows; /* how many rows of params lie in the lane */
     uint8_t operation, method, progress;
     uint8_t brings_params; /* the batcher is to load the lane's params before it runs this */
-    uint8_t unused[4];
+    uint32_t patience_us;  /* how long after `asked_at` its caller gives up, or 0 for never */
 };
 
 /* What precedes a reply. A batcher's epoch is how often its seat has been taken. */
@@ -216,7 +217,9 @@ struct sr_reply_head {
     uint64_t version;
     uint32_t epoch;
     uint32_t error_bytes; /* 0 for a good reply */
-    uint32_t state_lost, unused[3];
+    uint32_t state_lost;
+    uint32_t passed_over; /* it could not be answered in time; see deadlines.h */
+    uint32_t unused[2];
 };
 
 /* One byte of these goes with each row, where a channel has state or params. */

@@ -87,10 +87,10 @@ class AsyncCaller:
         client: Any = self._client or self
         deadline = None if timeout is None else time.monotonic() + _core.parse_timeout(timeout)
         try:
-            pending = client._submit(Pending, self._number, args, kwargs, True)
+            pending = client._submit(Pending, self._number, args, kwargs, True, timeout)
         except NoSeat:
             await _watcher().take_seat(client, deadline)
-            pending = client._submit(Pending, self._number, args, kwargs, True)
+            pending = client._submit(Pending, self._number, args, kwargs, True, timeout)
         seat = pending._seat
         try:
             calls: watcher.Calls = _watcher().calls_of(seat)
@@ -103,7 +103,9 @@ class AsyncCaller:
                     return pending.result(timeout=0)
                 except Timeout:  # or it was woken by a batcher's leaving, and another has come
                     calls.remove(future)
-                    if deadline is not None and time.monotonic() >= deadline:
+                    if deadline is not None and (
+                        pending._passed_over or time.monotonic() >= deadline
+                    ):
                         raise
                 except BaseException:
                     calls.remove(future)

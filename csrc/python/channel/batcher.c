@@ -234,6 +234,14 @@ static PyObject *inherit(Batcher *self, PyObject *Py_UNUSED(ignored))
     return enter(self) ? NULL : leave(self, PyBool_FromLong(sr_batcher_inherit(core_of(self))));
 }
 
+static PyObject *restart_clock(Batcher *self, PyObject *Py_UNUSED(ignored))
+{
+    if (enter(self))
+        return NULL;
+    sr_batcher_restart_clock(core_of(self));
+    return leave(self, Py_NewRef(Py_None));
+}
+
 static PyObject *next_control(Batcher *self, PyObject *Py_UNUSED(ignored))
 {
     if (enter(self))
@@ -305,6 +313,7 @@ static PyMethodDef methods[] = {
     {"_scatter", METHOD(scatter), METH_FASTCALL, NULL},
     {"_scatter_fields", METHOD(scatter_fields), METH_FASTCALL, NULL},
     {"_inherit", METHOD(inherit), METH_NOARGS, NULL},
+    {"_restart_clock", METHOD(restart_clock), METH_NOARGS, NULL},
     {"_fail", METHOD(fail), METH_VARARGS, NULL},
     {"_split", METHOD(split), METH_O, NULL},
     {"_next_control", METHOD(next_control), METH_NOARGS, NULL},

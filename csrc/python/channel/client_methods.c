@@ -53,12 +53,18 @@ static PyObject *round_trip(struct visit *visit, struct sr_request_head head, Py
     return reply;
 }
 
+static struct sr_request_head call_head(unsigned method, double seconds)
+{
+    return (struct sr_request_head){
+        .operation = SR_CALL, .method = (uint8_t)method, .patience_us = sr_patience_us(seconds)};
+}
+
 static PyObject *call_method(Client *client, unsigned method, PyObject *args, PyObject *keywords)
 {
     struct visit visit;
     if (enter_with(&visit, client, keywords))
         return NULL;
-    struct sr_request_head head = {.operation = SR_CALL, .method = (uint8_t)method};
+    struct sr_request_head head = call_head(method, visit.timeout.seconds);
     PyObject *request = read_request(&visit, method, args, keywords);
     PyObject *reply = request ? round_trip(&visit, head, request) : NULL;
     Py_XDECREF(request);
@@ -112,10 +118,9 @@ static int start_pump(ClientSeat *seat)
     return thread ? 0 : -1;
 }
 
-static int send_pending(struct visit *visit, Pending *pending, unsigned method, PyObject *request,
-                        enum delivery delivery)
+static int send_pending(struct visit *visit, Pending *pending, struct sr_request_head head,
+                        PyObject *request, enum delivery delivery)
 {
-    struct sr_request_head head = {.operation = SR_CALL, .method = (uint8_t)method};
     if (call_send(visit, &pending->call, head, request, delivery, pending_make_way)) {
         call_end(visit, &pending->call);
         return -1;
@@ -141,7 +146,9 @@ static PyObject *submit(Client *client, PyObject *const *given, Py_ssize_t count
     bool staged = count > 4 && given[4] == Py_True;
     struct visit visit = {0};
     uint32_t method;
-    if (parse_index(given[1], 1 + SR_MAX_METHODS, &method))
+    struct timeout patience;
+    if (parse_index(given[1], 1 + SR_MAX_METHODS, &method) ||
+        parse_timeout(count > 5 ? given[5] : Py_None, &patience))
         return NULL;
     Pending *pending = (Pending *)PyType_GenericAlloc(type, 0);
     if (!pending ||
@@ -150,7 +157,8 @@ static PyObject *submit(Client *client, PyObject *const *given, Py_ssize_t count
         return NULL;
     }
     PyObject *request = read_request(&visit, method, args, keywords);
-    if (!request || send_pending(&visit, pending, method, request, staged ? STAGED : SUBMITTED))
+    struct sr_request_head head = call_head(method, patience.seconds);
+    if (!request || send_pending(&visit, pending, head, request, staged ? STAGED : SUBMITTED))
         Py_CLEAR(pending);
     Py_XDECREF(request);
     return leave(&visit, (PyObject *)pending);

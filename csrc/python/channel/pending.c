@@ -115,8 +115,14 @@ int pendings_collect(struct visit *visit)
             PyList_Append(answered, (PyObject *)pending))
             Py_CLEAR(answered);
     int failed = !answered;
-    for (Py_ssize_t i = 0; !failed && is_ours(visit) && i < PyList_Size(answered); i++)
-        failed = collect((Pending *)PyList_GetItem(answered, i), visit);
+    for (Py_ssize_t i = 0; !failed && is_ours(visit) && i < PyList_Size(answered); i++) {
+        Pending *pending = (Pending *)PyList_GetItem(answered, i);
+        failed = collect(pending, visit);
+        if (failed && pending->call.passed_over) { /* that is its caller's error alone */
+            PyErr_Clear();
+            failed = 0;
+        }
+    }
     Py_XDECREF(answered);
     return failed ? -1 : 0;
 }
@@ -213,6 +219,11 @@ static PyObject *get_queued_at(Pending *self, void *Py_UNUSED(closure))
     return PyLong_FromLongLong(in_line ? self->call.head.asked_at : 0);
 }
 
+static PyObject *get_passed_over(Pending *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(self->call.passed_over);
+}
+
 static void dealloc(Pending *self)
 {
     end_call(self, true);
@@ -237,6 +248,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef properties[] = {
     {"_seat", (getter)get_seat, NULL, NULL, NULL},
+    {"_passed_over", (getter)get_passed_over, NULL, NULL, NULL},
     {"_queued_at", (getter)get_queued_at, NULL, NULL, NULL},
     {0},
 };

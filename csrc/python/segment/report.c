@@ -18,7 +18,8 @@ static const struct {
     [RECORD] = {"shm_ring._core.Record", {"fields", "size"}},
     [SEAT] = {"shm_ring._core.Seat", {"state", "taken", "lost", "pid"}},
     [LANE] = {"shm_ring._core.Lane", {"seat", "written", "read"}},
-    [COUNTERS] = {"shm_ring._core.Counters", {"totals", "sizes", "latencies", "batching"}},
+    [COUNTERS] = {"shm_ring._core.Counters",
+                  {"totals", "sizes", "latencies", "batching", "busy_since"}},
     [STATUS] = {"shm_ring._core.Status",
                 {"finished", "lanes_used", "posted", "version", "handled", "abort_text"}},
 };
@@ -138,8 +139,9 @@ PyObject *segment_counters(Segment *self, PyObject *arg)
     PyObject *sizes = totals ? build_counters(block->sizes, SR_SIZE_COUNTERS) : NULL;
     PyObject *latencies = sizes ? build_counters(block->latencies, SR_LATENCY_COUNTERS) : NULL;
     Py_ssize_t methods = 1 + self->core->geometry.plan.methods;
-    return report(COUNTERS, "NNNN", totals, sizes, latencies,
-                  latencies ? build_counters(block->batching, methods) : NULL);
+    return report(COUNTERS, "NNNNL", totals, sizes, latencies,
+                  latencies ? build_counters(block->batching, methods) : NULL,
+                  (long long)atomic_load(&block->busy_since));
 }
 
 PyObject *segment_status(Segment *self, PyObject *Py_UNUSED(ignored))
