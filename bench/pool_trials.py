@@ -34,7 +34,7 @@ def _act(policy: Callable[[Any], int], steps: int, seed: int) -> int:
 
 
 def _act_by_client(client: Any, steps: int, seed: int) -> int:
-    return _act(lambda obs: int(client(obs)), steps, seed)
+    return _act(client, steps, seed)
 
 
 def _act_by_model(model: Any, steps: int, seed: int) -> int:

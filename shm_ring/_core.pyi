@@ -210,6 +210,10 @@ class Endpoint:
     def _leave(self, failed: bool, /) -> None: ...
     def _announce(self) -> tuple[object, int, int] | None: ...
 
+def has_entries(dicts: list[Any], keys: list[Any], values: list[Any], missing: Any, /) -> bool:
+    """Say whether each `dict.get(dict, key, missing)` is that very value."""
+
+def has_lengths(containers: list[Any], lengths: list[int], /) -> bool: ...
 def has_rung(announced: tuple[object, int, int], /) -> bool: ...
 def sleep_on(announced: list[tuple[object, int, int]], seconds: float, /) -> None:
     """Sleep until one of these words changes."""
@@ -466,7 +470,9 @@ class Claims:
     def advance(self, worker: int, /) -> bool:
         """Count one more item as begun, and return True, unless the chunk was stopped."""
 
-    def count_begun(self, worker: int, ticket: int, /) -> int: ...
+    def count_begun(self, worker: int, ticket: int, /) -> int | None:
+        """Return None if the cursor is in another chunk."""
+
     def stop(self, worker: int, ticket: int, /) -> int:
         """Let it begin no more items, and count those begun. With 0 it was not stopped."""
 

@@ -105,6 +105,7 @@ class Engine:
             self.codec.for_start((options.initializer, options.initargs)),
             options.most_tasks,
             options.concurrency,
+            options.task_timeout is not None,
             options.is_executor,
         )
         self.workers = Workers(options.context, options.workers, setup)

@@ -35,27 +35,33 @@ with contextlib.suppress(RuntimeError):  # this process is ending already
 class Future(Job, concurrent.futures.Future[_T]):
     """It can be cancelled until a worker takes its task, of which the owner is not told."""
 
-    _engine: Engine
+    _engine: Engine | None  # until it is done, as an engine keeps descriptors open
 
     def cancel(self) -> bool:
-        if self.done() or not self._engine.cancel(self):
+        engine = self._engine
+        if engine is None or self.done() or not engine.cancel(self):
             return (self._is_cancelled or self.done()) and super().cancel()
         super().cancel()
+        self._engine = None
         self.set_running_or_notify_cancel()
         return True
 
     def running(self) -> bool:
-        return not self.done() and self._engine.is_running(self)
+        engine = self._engine
+        return engine is not None and not self.done() and engine.is_running(self)
 
     def _finish(self, index: int, succeeded: bool, value: Any) -> None:
-        if succeeded:
-            self.set_result(value)
-        else:
-            self.set_exception(value)
+        try:
+            if succeeded:
+                self.set_result(value)
+            else:
+                self.set_exception(value)
+        finally:
+            self._engine = None
 
     def _abandon(self) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.set_exception(WorkerDied("the executor's workers were terminated"))
+            self._finish(0, False, WorkerDied("the executor's workers were terminated"))
 
 
 class _ForEachOfChunk(NamedTuple):

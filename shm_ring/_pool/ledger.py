@@ -8,7 +8,10 @@ from .._objects.references import Reference, withdraw
 from .messages import Message
 
 _OWNER = 2**16 - 1  # the holder of a task that was cancelled
-MOST_WORKERS = _OWNER
+MOST_WORKERS = _core.MAX_LANES - 1  # each puts answers, and so does the owner
+
+# A task's first step is to be unpickled, which in a new worker may import large packages.
+_LOADING_TIME = 20
 
 
 class Job:
@@ -66,13 +69,21 @@ class Ledger:
     def overdue(self, seconds: float, by_item: bool) -> list[int]:
         """Return the tasks that have been seen running for this long, or on one item of a chunk."""
         now, before, self._progress = time.monotonic(), self._progress, {}
+        overdue = []
         for ticket in list(self.tasks):
-            if (worker := self.holder(ticket)) not in (None, _OWNER):
-                assert worker is not None
-                begun = self._claims.count_begun(worker, ticket) if by_item else 0
-                was_begun, since = before.get(ticket, (begun, now))
-                self._progress[ticket] = begun, since if begun == was_begun else now
-        return [ticket for ticket, (_, since) in self._progress.items() if now - since >= seconds]
+            worker = self.holder(ticket)
+            if worker is None or worker == _OWNER:
+                continue
+            begun = self._claims.count_begun(worker, ticket)
+            if begun is None or (begun and not by_item):
+                begun = 1
+            was_begun, since = before.get(ticket, (begun, now))
+            if begun != was_begun:
+                since = now
+            self._progress[ticket] = begun, since
+            if now - since >= (seconds if begun else max(seconds, _LOADING_TIME)):
+                overdue.append(ticket)
+        return overdue
 
     def split(self, ticket: int, parts: int) -> list[Task]:
         """Stop a running chunk at its current item, and return the rest in up to so many tasks."""

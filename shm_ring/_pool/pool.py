@@ -5,7 +5,7 @@ import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.pool import CLOSE, INIT, RUN, TERMINATE
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from .._errors import Misuse
 from .._process import linux
@@ -132,13 +132,13 @@ class Pool:
 
     def imap(
         self, func: Callable[[Any], _T], iterable: Iterable[Any], chunksize: int = 1
-    ) -> Iterator[_T]:
+    ) -> IMapIterator[_T]:
         """As `map`, but read the iterable bit by bit, and give each result as its turn comes."""
         return self._imap(func, iterable, chunksize, is_ordered=True)
 
     def imap_unordered(
         self, func: Callable[[Any], _T], iterable: Iterable[Any], chunksize: int = 1
-    ) -> Iterator[_T]:
+    ) -> IMapIterator[_T]:
         """As `imap`, but give the results in the order in which they come."""
         return self._imap(func, iterable, chunksize, is_ordered=False)
 
@@ -179,7 +179,7 @@ class Pool:
 
     def _imap(
         self, func: Callable[[Any], _T], iterable: Iterable[Any], chunksize: int, is_ordered: bool
-    ) -> Iterator[_T]:
+    ) -> IMapIterator[_T]:
         self._check_running()
         _check_chunksize(chunksize)
         results: IMapIterator[Any] = IMapIterator(self, self._engine, is_ordered=is_ordered)
@@ -188,7 +188,8 @@ class Pool:
             results._start(messages.ITEM, function, iterable)
             return results
         results._start(messages.CHUNK, function, in_chunks(iterable, chunksize))
-        return (result for chunk in results for result in chunk)
+        # As from the standard pool, this is a mere generator, with no `next(timeout)`.
+        return cast(IMapIterator[_T], (result for chunk in results for result in chunk))
 
     def _check_running(self) -> None:
         if self._state != RUN:

@@ -32,6 +32,7 @@ class Setup(NamedTuple):
     initializer: AtStart  # of the function and its arguments
     most_tasks: int | None
     concurrency: int
+    is_timed: bool
     is_executor: bool  # the two standard pools report a few errors differently
 
 
@@ -103,6 +104,8 @@ class _Runner:
                 continue
             self._tasks_left -= 1
             ticket, _, pieces = taken
+            if self._setup.is_timed:
+                self._claims.begin(self._index, ticket)
             try:
                 message = self._tasks._unpack(pieces)
             except BaseException as error:
@@ -121,6 +124,8 @@ class _Runner:
                 function = _load_named(function)
             elif form == PICKLED:
                 function = self._load(function)
+            if self._setup.is_timed and kind in (ITEM, CALL):
+                self._claims.advance(self._index)
             if kind == ITEM:
                 result = function(arguments)
             elif kind == CALL:

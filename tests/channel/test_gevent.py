@@ -63,6 +63,15 @@ def test_greenlets_share_a_client(in_process):
     run_script(script)
 
 
+def test_a_pool_works():
+    script = """
+        with shm_ring.Pool(2, maxtasksperchild=3, concurrency=2) as pool:
+            mapper = gevent.spawn(lambda: list(pool.imap(abs, range(-9, 0))))
+            assert pool.apply(abs, (-1,)) == 1 and mapper.get(timeout=20) == list(range(9, 0, -1))
+    """
+    run_script(script)
+
+
 def test_a_waiting_call_meets_its_timeout_a_close_and_a_death():
     script = """
         import os, time

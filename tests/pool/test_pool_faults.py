@@ -127,6 +127,7 @@ def test_a_task_that_hangs_times_out_and_its_worker_is_replaced():
         with pytest.raises(shm_ring.Timeout, match="task_timeout"):
             hung.get(PATIENCE)
         assert pid not in queued.get(PATIENCE) and not is_running(pid)
+        assert pool.apply(identity, (LoadsAs(pid_after, 0.7),))  # as slow to load as an import
 
 
 def test_an_initializers_error_is_the_cause():

@@ -93,12 +93,16 @@ def test_arrays_queues_and_connections_travel():
 
 
 def test_a_pool_leaves_no_descriptor_open():
+    futures = []
+
     def use():
         near, far = FORK.Pipe()
         with Pool(1, context=FORK) as pool, near, far:
             pool.apply_async(time.sleep, (99,))
             pool.apply_async(identity, (far,))
             wait_until(lambda: pool._engine._ledger.references)
+        with shm_ring.ProcessPoolExecutor(1, FORK) as executor:
+            futures.append(executor.submit(square, 2))
 
     use()  # multiprocessing starts its sharer of descriptors once
     before = len(os.listdir("/proc/self/fd"))

@@ -1,5 +1,6 @@
 /* After the claims, each worker has a cursor: how far it has come in a chunk of items. The owner
- * may stop the chunk there, and give the rest to idle workers.
+ * may stop the chunk there, and give the rest to idle workers. Any other task counts as a chunk of
+ * one, if the owner has to know when it has been unpickled.
  *
  *     stopped (1 bit) | the low bits of the chunk's ticket (23) | the items begun (40)
  */
@@ -59,7 +60,8 @@ static PyObject *count_begun(Claims *self, PyObject *args)
     if (!cursor)
         return NULL;
     uint64_t seen = atomic_load(cursor);
-    return PyLong_FromUnsignedLongLong(is_in_chunk(seen, ticket) ? seen & COUNT_MASK : 0);
+    return is_in_chunk(seen, ticket) ? PyLong_FromUnsignedLongLong(seen & COUNT_MASK)
+                                     : Py_NewRef(Py_None);
 }
 
 static PyObject *stop(Claims *self, PyObject *args)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import _core
 from ..._records.convert import Array
 
 MISSING: Any = object()
@@ -106,9 +107,10 @@ class Guard:
     def holds(self) -> bool:
         tensors = self._tensors
         try:
+            are_identical = _core.has_entries(self._dicts, self._keys, self._values, MISSING)
             return (
-                (all(map(_is, self._entries(), self._values)) or self._entries_are_alike())
-                and list(map(len, self._sized)) == self._lengths
+                (are_identical or self._entries_are_alike())
+                and _core.has_lengths(self._sized, self._lengths)
                 and list(map(_data_ptr, tensors)) == self._addresses
                 and list(map(torch.Tensor.stride, tensors)) == self._strides
                 and list(map(_layout_of, tensors)) == self._layouts
