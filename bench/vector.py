@@ -30,9 +30,10 @@ CASES = {
     "vector-sb3": Case("16 CartPole, beside Stable-Baselines3's", "cartpole"),
     "vector-pong": Case("16 Pong, random actions", "atari"),
     "vector-overlap": Case("16 Pong with the Nature CNN", "atari"),
+    "vector-ppo": Case("16 Acrobot under PPO's rollout, with torch's default threads", "acrobot"),
     "vector-memory": Case("16 CartPole, spawned", "cartpole", "MB"),
 }
-EXTRA = ("vector-own", "vector-sb3", "vector-pong", "vector-overlap", "vector-memory")
+EXTRA = ("vector-own", "vector-sb3", "vector-pong", "vector-overlap", "vector-ppo", "vector-memory")
 
 
 class Contender(NamedTuple):
@@ -51,6 +52,11 @@ def _contenders(name: str, settings: Settings) -> list[Contender]:
         ]
     if name == "vector-own":
         return [Contender("shm_ring", "ours"), Contender("AsyncVectorEnv", "gymnasium_async")]
+    if name == "vector-ppo":
+        return [
+            Contender("shm_ring", "rollout", {"kind": "ours"}, ("torch",)),
+            Contender("SyncVectorEnv", "rollout", {"kind": "sync"}, ("torch",)),
+        ]
     if name == "vector-sb3":
         kinds = {"shm_ring.sb3": "ours", "DummyVecEnv": "dummy", "SubprocVecEnv": "subproc"}
         needs = ("stable_baselines3",)

@@ -75,6 +75,30 @@ def overlapped(make: Make, **network: Any) -> Iterator[int]:
         yield COUNT // 2
 
 
+def rollout(make: Make, kind: str) -> Iterator[int]:
+    """The steps of a CleanRL-style PPO, which sets no number of threads."""
+    import torch
+    from torch import nn
+
+    from shm_ring.vector import VectorEnv
+
+    def network(outputs: int) -> nn.Module:
+        layers = nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+        return nn.Sequential(*layers).requires_grad_(False)
+
+    envs: Any = (VectorEnv if kind == "ours" else gym.vector.SyncVectorEnv)([make] * COUNT)
+    actor, critic = network(3), network(1)
+    obs, _ = envs.reset(seed=0)
+    for step in itertools.count():
+        seen = torch.Tensor(obs)
+        policy: Any = torch.distributions.Categorical(logits=actor(seen))
+        action = policy.sample()
+        policy.log_prob(action), policy.entropy(), critic(seen)
+        obs = envs.step(action.numpy())[0]
+        if step >= 100:  # by now VectorEnv has timed the loop
+            yield COUNT
+
+
 def _blind(envs: Any, space: Any, count: int) -> Iterator[int]:
     policy = _random(space, count)
     envs.reset()
@@ -127,6 +151,8 @@ class Corridor(gym.Env[Any, Any]):
 def _make(workload: str) -> gym.Env[Any, Any]:
     if workload == "own":
         return Corridor()
+    if workload == "acrobot":
+        return gym.wrappers.NormalizeObservation(gym.make("Acrobot-v1"))
     return workloads.make_env(workload) if workload == "atari" else gym.make("CartPole-v1")
 
 

@@ -32,7 +32,8 @@ class Iceoryx2(Transport):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 
-    def _service(self) -> Any:
+    def builder(self) -> Any:
+        """Return the builder of a service whose files are this transport's own."""
         import iceoryx2
 
         iox: Any = iceoryx2
@@ -44,8 +45,11 @@ class Iceoryx2(Transport):
         self.node = builder.signal_handling_mode(iox.SignalHandlingMode.Disabled).create(
             iox.ServiceType.Ipc
         )
+        return self.node.service_builder(iox.ServiceName.new("bench"))
+
+    def _service(self) -> Any:
         return (
-            self.node.service_builder(iox.ServiceName.new("bench"))
+            self.builder()
             .publish_subscribe(self.payload)
             .max_nodes(self.producers + 2)
             .max_publishers(self.producers)

@@ -22,6 +22,7 @@ _MODULES = {
     "calls": ("calls",),
     "vector": ("vector",),
     "queue": ("queues",),
+    "latest": ("latest",),
     "pool": ("pools", "pool_actors"),
 }
 _SUITES: dict[str, list[Any]] = {
