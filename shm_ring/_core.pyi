@@ -44,6 +44,14 @@ _T = TypeVar("_T")
 _P = TypeVar("_P", bound=Pending)
 _Form: TypeAlias = tuple[int, int, tuple[list[Any], ...]]
 
+def has_entries(dicts: list[Any], keys: list[Any], values: list[Any], missing: object, /) -> bool:
+    """Say whether each dict has that very value for its key, or none if the value is `missing`."""
+
+def has_lengths(containers: list[Any], lengths: list[int], /) -> bool: ...
+def join_pieces(array: _Array, start: int, addresses: list[int], sizes: list[int], /) -> None:
+    """Copy pieces of memory into an array of bytes, one after the other."""
+
+def split_pieces(array: _Array, start: int, addresses: list[int], sizes: list[int], /) -> None: ...
 def array_at(
     owner: object, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], /
 ) -> _Array:
@@ -210,10 +218,6 @@ class Endpoint:
     def _leave(self, failed: bool, /) -> None: ...
     def _announce(self) -> tuple[object, int, int] | None: ...
 
-def has_entries(dicts: list[Any], keys: list[Any], values: list[Any], missing: Any, /) -> bool:
-    """Say whether each `dict.get(dict, key, missing)` is that very value."""
-
-def has_lengths(containers: list[Any], lengths: list[int], /) -> bool: ...
 def has_rung(announced: tuple[object, int, int], /) -> bool: ...
 def sleep_on(announced: list[tuple[object, int, int]], seconds: float, /) -> None:
     """Sleep until one of these words changes."""

@@ -144,4 +144,6 @@ enum { LONG_COPY_BYTES = 256 << 10 };
             PyEval_RestoreThread(saved_thread);                                                    \
     } while (0)
 
+bool add_stand_in_loops(PyObject *module);
+
 #endif

@@ -78,7 +78,7 @@ PyMODINIT_FUNC PyInit__core(void)
                            : PyModule_Create(&definition);
     if (module && add_types(module) && add_report_types(module) && add_limits(module) &&
         add_channel(module) && add_queues(module) && add_resources(module) && add_turns(module) &&
-        add_claims(module) && add_comparisons(module) &&
+        add_claims(module) && add_stand_in_loops(module) &&
         !PyModule_AddFunctions(module, segment_functions))
         return module;
     Py_XDECREF(module);

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import _core
 from ..serving.backends import _torch_private
 from ..serving.backends._torch_shared import SharedTensor, describe
 from . import _mirror, _status
@@ -16,12 +17,14 @@ from ._planner import Planner
 from ._verify import WeightsMoved
 from .tracing._guard import Guard
 from .tracing._reads import SMALL_BYTES
+from .tracing._source import compile_source, source_of
 from .tracing._trace import Outcome, Weight
 from .tracing._trees import rebuild
 from .tracing._verdict import Unservable
 
 CHANGES_TOO_OFTEN = "its shapes, plain arguments or attributes change too often"
 NO_REPLY: Any = object()
+_data_ptr = torch.Tensor.data_ptr
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -46,7 +49,7 @@ class Request:
         forms, outputs = list(map(Form.of, used)), list(map(Form.of, trace.outputs))
         replied = [*outputs, FLAG] if trace.program.assertions else outputs
         _check_forms(forms, replied, link.facts.most_bytes)
-        weights = [_source_of(weight, link, guard) for weight in trace.weights]
+        weights = [_weight_for_batcher(weight, link, guard) for weight in trace.weights]
         placeless = [w._replace(path="") if isinstance(w, SharedTensor) else w for w in weights]
         self._digest = digest_of(trace.program, trace.touched, forms, replied, placeless)
 
@@ -58,16 +61,19 @@ class Request:
             raise Unservable(answer.reason) if answer.is_lasting else NotNow(answer.reason)
         self._length = answer.length
         self._head = np.frombuffer(answer.serial.to_bytes(HEAD_BYTES, "little"), BYTE)
-        self._inputs = list(zip(trace.touched, spans_of(forms), strict=True))
-        spans = spans_of(replied)
-        self._outputs = [
-            (torch.empty(0, dtype=form.dtype, device="cpu").new_empty, form.shape, span)
-            for form, span in zip(outputs, spans, strict=False)
+        self._used, self._input_sizes = trace.touched, [form.nbytes for form in forms]
+        self._is_contiguous = all(tensor.is_contiguous() for tensor in used)
+        self._output_sizes = [form.nbytes for form in outputs]
+        self._templates = [
+            torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in outputs
         ]
-        self._flag_at = spans[-1].start if trace.program.assertions else None
+        self._flag_at = spans_of(replied)[-1].start if trace.program.assertions else None
+        source = source_of(trace.program, trace.program.integers)
+        own_weights = [each.tensor for each in trace.weights]
+        self._program = compile_source(source, own_weights, range(len(inputs)), torch.device("cpu"))
         self._client = link.client()
         # On a GPU the batcher has a copy of the weights, and must hear of this process's writes.
-        self._weights = [each.tensor for each in trace.weights] if link.facts.is_on_gpu else []
+        self._weights = own_weights if link.facts.is_on_gpu else []
         self._writes = -1 if any(map(_torch_private.writes_to, self._weights)) else 0
 
     def _get_ticket(self, call: str, make_plan: Callable[[], Plan]) -> Ticket | Refusal:
@@ -98,24 +104,29 @@ class Request:
         """Return the result, or NO_REPLY if torch's check of the batch's arguments failed."""
         if self._weights:
             self._announce_own_writes()
+        used = inputs if len(inputs) == len(self._used) else [inputs[i] for i in self._used]
+        if not self._is_contiguous:
+            used = [tensor.contiguous() for tensor in used]
         request = np.empty(self._length, BYTE)
         request[:HEAD_BYTES] = self._head
-        for index, span in self._inputs:
-            tensor = inputs[index]
-            if tensor.is_conj() or tensor.is_neg():
-                tensor = tensor.resolve_conj().resolve_neg()
-            request[span] = bytes_of(tensor.contiguous())
+        _core.join_pieces(request, HEAD_BYTES, list(map(_data_ptr, used)), self._input_sizes)
         reply = self._client(request)
         if not reply[0]:
             self._link.known.pop(self._digest, None)
             raise UnknownPlan
         if self._flag_at is not None and not reply[self._flag_at]:
             return NO_REPLY
-        tensors = inputs.copy()
-        for allocate, shape, span in self._outputs:
-            tensors.append(output := allocate(shape))
-            bytes_of(output)[:] = reply[span]
-        return rebuild(self._result, tensors)
+        outputs = list(map(torch.empty_like, self._templates))
+        _core.split_pieces(reply, HEAD_BYTES, list(map(_data_ptr, outputs)), self._output_sizes)
+        return rebuild(self._result, inputs + outputs)
+
+    def run_here(self, inputs: list[torch.Tensor]) -> Any:
+        """Run the traced program, which is faster than the module. Return as `send` does."""
+        try:
+            outputs, assertions = self._program(1, *inputs)
+        except Exception:  # the module itself is to raise it
+            return NO_REPLY
+        return rebuild(self._result, inputs + outputs) if all(assertions) else NO_REPLY
 
     def _announce_own_writes(self) -> None:
         writes = sum(map(_torch_private.writes_to, self._weights))
@@ -138,7 +149,7 @@ def _check_forms(inputs: list[Form], outputs: list[Form], most_bytes: int) -> No
         raise Unservable("its arguments are empty")
 
 
-def _source_of(weight: Weight, link: Link, guard: Guard) -> SharedTensor | Constant:
+def _weight_for_batcher(weight: Weight, link: Link, guard: Guard) -> SharedTensor | Constant:
     """A tensor that is no shared weight travels by value, and is compared at each call."""
     tensor = weight.tensor
     shared = describe(_mirror.shared_version_of(tensor))

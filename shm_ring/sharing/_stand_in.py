@@ -83,13 +83,13 @@ class _ServedMethod(_Method):
         if getattr(type(module), self.__name__) is not self.__func__:
             return self._follow_the_class(module)(*args, **kwargs)
         place = _place.get()
-        if place == _ALL_HERE or (isinstance(place, Tracer) and not place.has_given_up()):
-            return self.__func__(module, *args, **kwargs)
         if place == _OUTSIDE:
             link.words[link.call_counter] += 1
             if link.facts.is_mirror:
                 self._host.refuse_if_written()
-        if link.words[RUN_IN_ACTORS] or not link.has_batcher:
+        elif place == _ALL_HERE or (isinstance(place, Tracer) and not place.has_given_up()):
+            return self.__func__(module, *args, **kwargs)
+        if not link.has_batcher:
             inner_place = _ALL_HERE
         elif is_tracing() or is_autocast_on() or modes_in_force() != link.facts.modes:
             link.report(self._label, "it is called under autocast, a tracer or a transform")
@@ -142,6 +142,8 @@ class _ServedMethod(_Method):
 
     def _send(self, request: Request, inputs: list[torch.Tensor]) -> Any:
         """After any failure the call runs here, so that an error is the model's own."""
+        if self._link.words[RUN_IN_ACTORS]:
+            return request.run_here(inputs)
         try:
             return request.send(inputs)
         except RemoteError:

@@ -19,6 +19,7 @@ from support import FORK, PATIENCE, python, run, running, unique_name, wait_unti
 
 pytestmark = pytest.mark.usefixtures("cpu_batcher")
 X = noise(1, 4)
+KEPT = []
 
 
 class Agent(nn.Module):
@@ -36,6 +37,11 @@ class Agent(nn.Module):
 def infer(call):
     with torch.no_grad():
         return call(X)
+
+
+def infer_and_keep(model):
+    KEPT.append(model)
+    return infer(model)
 
 
 def use_each_way(model, act, part, holder):
@@ -94,7 +100,7 @@ def test_copies_and_pickles_are_ordinary_models():
 def test_a_pool_that_was_started_first_takes_one_seat_and_sees_the_owners_rebinding():
     with FORK.Pool(1) as pool:
         model = shm_ring.share(mlp(), device="cpu")
-        assert_same(pool.map(infer, [model] * 20, chunksize=1), [infer(model)] * 20)
+        assert_same(pool.map(infer_and_keep, [model] * 20, chunksize=1), [infer(model)] * 20)
         stats = shm_ring.stats(model)
         assert (stats["requests"], stats["clients_attached"]) == (20, 1)
         nn.utils.vector_to_parameters(noise(114), model.parameters())
@@ -138,6 +144,20 @@ def test_snapshots_share_a_batcher_and_each_has_its_own_stats():
     assert_same(in_actor(lambda: list(map(infer, models))), list(map(infer, models)))
     first, second = shm_ring.stats(model), shm_ring.stats(snapshot)
     assert first["pids"] == second["pids"] and (first["requests"], second["requests"]) == (1, 2)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="with a GPU, every call goes there")
+def test_with_no_gpu_actors_may_run_their_calls_themselves_and_get_the_same():
+    def keep_calling(model):
+        results = set()
+        while "for now that is faster" not in shm_ring.stats(model)["unserved"].values():
+            results.update(round(infer(model).sum().item(), 4) for _ in range(200))
+        return results
+
+    model = shm_ring.share(mlp())
+    # A lone actor gains nothing from a batcher.
+    assert in_actor(keep_calling, model) == {round(infer(model).sum().item(), 4)}
+    assert shm_ring.stats(model)["requests"] > 0
 
 
 def test_the_logger_gives_each_reason_once(caplog):

@@ -110,6 +110,5 @@ PyObject *unpacker_call(struct unpacker *unpacker, enum member member, PyObject 
 PyObject *unpacker_call_pure(struct unpacker *unpacker, enum member member, PyObject *argument);
 
 bool add_resources(PyObject *module);
-bool add_comparisons(PyObject *module);
 
 #endif

@@ -17,8 +17,7 @@ from ..._records.convert import Array
 MISSING: Any = object()
 
 _EQUAL_IF_ALIKE = (int, float, str, torch.device)
-_get, _is, _data_ptr = dict.get, operator.is_, torch.Tensor.data_ptr
-_layout_of = operator.attrgetter("shape", "requires_grad")
+_get, _is, _is_set_to = dict.get, operator.is_, torch.Tensor.is_set_to
 
 
 class Guard:
@@ -31,15 +30,9 @@ class Guard:
         self._sized: list[Any] = []
         self._lengths: list[int] = []
         self._tensors: list[torch.Tensor] = []
-        self._addresses: list[int] = []
-        self._strides: list[tuple[int, ...]] = []
-        self._layouts: list[Any] = []
-        self._storages: list[Any] = []  # kept, so that no other storage gets one's address
+        self._aliases: list[torch.Tensor] = []  # each keeps the memory that its tensor had
         self._tests: list[Callable[[], bool]] = []
         self._repairs: list[Callable[[], object]] = []
-
-    def __len__(self) -> int:
-        return len(self._keys) + len(self._tests)
 
     def note_entry(self, mapping: Mapping[Any, Any], key: Any) -> Any:
         """Return the value, which may be MISSING."""
@@ -99,21 +92,20 @@ class Guard:
     def note_tensor(self, tensor: torch.Tensor) -> None:
         """Note where its values lie, which changes when it is rebound. Not the values."""
         self._tensors.append(tensor)
-        self._addresses.append(tensor.data_ptr())
-        self._strides.append(tensor.stride())
-        self._layouts.append(_layout_of(tensor))
-        self._storages.append(tensor.untyped_storage())
+        self._aliases.append(tensor.detach())
+        if torch.is_grad_enabled():
+            requires_grad = tensor.requires_grad
+            self._tests.append(lambda: tensor.requires_grad is requires_grad)
 
     def holds(self) -> bool:
-        tensors = self._tensors
         try:
-            are_identical = _core.has_entries(self._dicts, self._keys, self._values, MISSING)
             return (
-                (are_identical or self._entries_are_alike())
+                (
+                    _core.has_entries(self._dicts, self._keys, self._values, MISSING)
+                    or self._entries_are_alike()
+                )
                 and _core.has_lengths(self._sized, self._lengths)
-                and list(map(_data_ptr, tensors)) == self._addresses
-                and list(map(torch.Tensor.stride, tensors)) == self._strides
-                and list(map(_layout_of, tensors)) == self._layouts
+                and all(map(_is_set_to, self._tensors, self._aliases))
                 and all(map(operator.call, self._tests))
             )
         except RuntimeError:  # a tensor has become one with no storage, or a set is being changed
@@ -141,7 +133,7 @@ class Guard:
         self._sized = [container for container, length in sizes if len(container) == length]
         self._lengths = list(map(len, self._sized))
         self._tests = [test for test in self._tests if test()]
-        self._tensors, self._addresses, self._strides, self._layouts = [], [], [], []
+        self._tensors, self._aliases = [], []
 
     def repair(self) -> None:
         """Undo the changes of a call that only explored."""

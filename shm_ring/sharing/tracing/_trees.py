@@ -26,11 +26,15 @@ def outline_of(value: Any, tensors: list[torch.Tensor]) -> Outline:
             raise Unservable(GRADIENTS)
         if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
             raise Unservable("it takes or returns a tensor that is not a dense one on the CPU")
+        if value.is_conj() or value.is_neg():
+            raise Unservable("it takes or returns a conjugated view")
         for index, known in enumerate(tensors):
             if known is value:
                 return kind, index
         tensors.append(value)
         return kind, len(tensors) - 1, value.shape, value.dtype, value.is_contiguous()
+    if kind is tuple and len(value) == 1:  # the usual arguments, without the cost of a list
+        return kind, outline_of(value[0], tensors)
     if kind is tuple or kind is list:
         return kind, *[outline_of(item, tensors) for item in value]
     if kind in _PLAIN or isinstance(value, enum.Enum | np.number | np.bool_):
