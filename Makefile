@@ -73,6 +73,7 @@ verify: $(call needs,test)
 
 soak: $(call needs,test)
 	$(PYTHON) tests/soak.py
+	$(PYTHON) tests/soak_sharing.py
 
 bench: $(call needs,bench)
 	$(PYTHON) -m shm_ring bench

@@ -11,3 +11,8 @@ def test_a_short_soak():
     assert re.search(r"in all: right [1-9][\d,]+, wrong 0, lost 0, repeated 0, ", output)
     assert re.search(r"in all: .* kills [1-9].* batchers killed [1-9]", output)
     assert output.endswith("passed\n")
+
+
+def test_a_short_soak_of_a_shared_model_in_a_pool():
+    output = run([sys.executable, ROOT / "tests/soak_sharing.py", "--seconds", 2]).stdout
+    assert re.search(r"in all: .*right [1-9]", output) and output.endswith("passed\n")
