@@ -194,15 +194,3 @@ def test_tasks_await_it(latest):
         return await asyncio.gather(*tasks)
 
     assert asyncio.run(main()) == [[5], [5]]
-
-
-def test_a_wait_lets_other_greenlets_run():
-    pytest.importorskip("gevent")
-    script = """
-        from gevent import monkey; monkey.patch_all()
-        import gevent, shm_ring
-        with shm_ring.Latest(0) as latest:
-            gevent.spawn_later(0.02, latest.put, 3)
-            assert latest.get(timeout=20) == 3
-    """
-    run(python(script))

@@ -171,3 +171,15 @@ def test_a_value_that_can_never_fit_fails_beside_a_busy_writer():
             writer.kill()
     """
     assert run([*with_dev_shm("8m"), *python(script)]).stdout == "True\n"
+
+
+def test_a_wait_lets_other_greenlets_run():
+    pytest.importorskip("gevent")
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import gevent, shm_ring
+        with shm_ring.Latest(0) as latest:
+            gevent.spawn_later(0.02, latest.put, 3)
+            assert latest.get(timeout=20) == 3
+    """
+    run(python(script))

@@ -2,7 +2,7 @@
 
 .PHONY: queue queue-tsan queue-asan queue-fuzz queue-aarch64 queue-model queue-mutants
 
-QUEUE_BINDING_TESTS := $(patsubst %,$(ROOT)/tests/queue/test_queue_%.py,oracle races damage)
+QUEUE_BINDING_TESTS := $(patsubst %,$(ROOT)/tests/queue/test_queue_%.py,oracle races damage instances)
 
 queue: queue-mutants queue-model queue-tsan queue-asan queue-fuzz queue-aarch64
 
