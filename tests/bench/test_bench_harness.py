@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from shm_ring.bench import transport
+from shm_ring.bench import pools, transport
 from shm_ring.bench.isolate import isolated
 from shm_ring.bench.job import Job
+from shm_ring.bench.payloads import WrongPayload
 from shm_ring.bench.results import Result, Skipped, missing
 from shm_ring.bench.running import Running
 from shm_ring.bench.transports.standard import Pipe
@@ -43,6 +44,13 @@ def test_a_wrong_message_is_noticed(case, fault):
 
     with pytest.raises(Skipped, match="lost, repeated or damaged"):
         isolated(partial(transport._trial, Faulty, transport.CASES[case], 2), patience=60)
+
+
+def test_a_pool_gets_a_figure_only_for_the_right_results():
+    ours = pools._contenders("imap")["shm_ring.Pool"][1]
+    assert isolated(partial(pools._rate, ours, pools._tiny, 0.01), patience=60)["value"] > 0
+    with pytest.raises(WrongPayload):
+        pools._time_tasks(lambda task, items: map(task, items[:-1]), pools._tiny, 10)
 
 
 def test_a_contender_that_hangs_is_skipped_once():

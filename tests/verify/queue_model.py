@@ -28,6 +28,18 @@ def crowd(csrc):
     return "crowd", {"CLEARING_WAKES_ALL": wakes_all}
 
 
+def claims(csrc):
+    items, header = (
+        Source(csrc, "python/queue/queue_items.c"),
+        Source(csrc, "python/queue/claims.h"),
+    )
+    take = items[items.body("commit_take")]
+    return "claims", {
+        "CLAIMS_FIRST": take.index("claims_claim(") < take.rindex("sr_queue_take("),
+        "CLAIMS_ONLY_GROW": "HOLDER_BITS < ticket" in header[header.body("claims_claim")],
+    }
+
+
 if __name__ == "__main__":
     csrc, build, *only = sys.argv[1:]
     models = {
@@ -35,6 +47,7 @@ if __name__ == "__main__":
         "two-putters": queue(csrc),
         "one-place": queue(csrc, BOUNDED=True),
         "crowd": crowd(csrc),
+        "claims": claims(csrc),
     }
     for name in only or models:
         check(*models[name], Path(build, name))

@@ -32,7 +32,7 @@ bool add_claims(PyObject *module);
 static inline bool claims_claim(Claims *self, uint64_t ticket, uint32_t holder)
 {
     _Atomic uint64_t *word = &self->words[ticket % CLAIM_WORDS];
-    /* This is sequentially consistent, so the copy is complete before anybody sees the claim. */
+    /* [claim task] stands for [take] in queue/get.c: the copy is complete before it is seen. */
     for (uint64_t seen = atomic_load(word); seen >> HOLDER_BITS < ticket;)
         if (atomic_compare_exchange_strong(word, &seen, ticket << HOLDER_BITS | holder))
             return true;
