@@ -116,7 +116,8 @@ $(VENV)/bin/python:
 	python3 -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/bin/python
-	$(PYTHON) -m pip install --quiet -c constraints.txt "setuptools>=77" -e ".[$*]"
+	@echo "Installing shm-ring[$*] into $(VENV). Only the first run does this."
+	$(PYTHON) -m pip install -c constraints.txt "setuptools>=77" -e ".[$*]"
 	touch $@
 
 # Kept out of .venv: torchvision is built for another torch, and would break transformers there.
@@ -140,6 +141,7 @@ $(TEST_ENV):
 	chmod +x $@/bin/torch_shm_manager  # the package of 2.14.1 lacks that bit
 
 $(EXTENSION): $(C_FILES) setup.py
+	@echo "Compiling the C extension."
 	$(PYTHON) setup.py -q build_ext --inplace
 	touch $@
 

@@ -11,7 +11,7 @@ from typing import Any
 from .._errors import Error
 
 _COMMANDS = {
-    "demo": "serve a torch policy to Gymnasium actors, and report how it went",
+    "demo": "run one program with share_memory() and with share, and compare the two",
     "bench": "measure shm_ring against its peers on this machine",
     "ls": "list the segments in /dev/shm",
     "clean": "remove the segments that no process has open",

@@ -1,34 +1,42 @@
-"""`shm-ring demo`: CartPole actors, and one torch policy that answers them all."""
+"""`shm-ring demo`: one program, run with `share_memory()` and with `share`, side by side."""
 
 import argparse
 import contextlib
-import multiprocessing
-import os
-import signal
-import sys
-import time
-from collections.abc import Iterator
-from multiprocessing import resource_tracker
-from typing import Any
+import math
+import re
+import statistics
+from collections.abc import Callable, Iterator
 
-import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
-import shm_ring
-from shm_ring.bench import machine
-from shm_ring.bench.results import missing
+from shm_ring.bench.job import Job
+from shm_ring.bench.results import Sample, Skipped, missing
+from shm_ring.bench.running import Running
 
 from ._options import positive
 
-# What an actor sends back after every so many steps.
-_STEPS = 256
-_REPORT = {"latencies": np.zeros(_STEPS, np.float32), "has_torch": False}
+# The line that differs between the two runs, with the module of `bench.servers` that has it.
+_WAYS = {"model.share_memory()": "shared_memory", "shm_ring.share(model)": "shared"}
+
+# The rows of the table: each key of a sample, with its label.
+_FIGURES = {
+    "value": "steps per second",
+    "p50_us": "median call, µs",
+    "p99_us": "99th percentile call, µs",
+    "memory_mb": "memory of all processes, MB",
+    "gpu_memory_mb": "GPU memory, MB",
+}
+
+Announce = Callable[[str], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--actors", type=positive(int, 1024), default=16, help="default: 16")
-    parser.add_argument("--seconds", type=positive(float), default=8.0, help="default: 8")
+    parser.add_argument(
+        "--seconds", type=positive(float), default=8.0, help="of measuring each way; default: 8"
+    )
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
 
 
@@ -36,101 +44,87 @@ def run(options: argparse.Namespace) -> int:
     if reason := missing(["torch", "gymnasium"]):
         raise ModuleNotFoundError(f"{reason}; the package's [demo] extra has what this needs")
     console = Console(markup=False, highlight=False)
-    console.print(f"Starting one policy and {options.actors} CartPole actors...")
-    import torch
-
-    from shm_ring.bench.policies import Policy
-    from shm_ring.bench.workloads import example
-
-    device = options.device
-    if device == "auto":
-        device = "cuda" if torch.cuda.device_count() else "cpu"
-    with (
-        shm_ring.serve(
-            Policy("small"), example=example("small"), device=device, clients=options.actors
-        ) as server,
-        shm_ring.Ring(_REPORT, producers=options.actors) as ring,
-        _actors(options.actors, server, ring) as processes,
-    ):
-        while server.stats()["clients_attached"] < options.actors:
-            if not all(process.is_alive() for process in processes):
-                raise ChildProcessError("an actor failed to start")
-            time.sleep(0.05)
-        summary = _watch(server, ring.consumer(), options.seconds, console)
-    for label, text in {"device": device, "actors": options.actors, **summary}.items():
-        console.print(f"{label:>18}  {text}")
+    console.print(f"{options.actors} processes play CartPole with one MLP that is 1,024 wide.")
+    console.print("The same program runs twice, and only the line that shares the model differs.")
+    turns = math.ceil(options.seconds)
+    steps = 1 + len(_WAYS) * (1 + turns)
+    with _progress(console, steps) as announce, contextlib.ExitStack() as stack:
+        announce("importing torch")
+        device = _choose_device(options.device)
+        # Forked actors start at once, but CUDA needs spawned ones.
+        start_method = "fork" if device == "cpu" else "spawn"
+        programs = {}
+        for way, server in _WAYS.items():
+            announce(f"starting the program with {way}")
+            job = Job(server, "wide", options.actors, device=device, start_method=start_method)
+            with _failure_of(way):
+                programs[way] = Running(job, stack)
+        samples = _take_turns(programs, turns, options.seconds / turns, announce)
+    console.print("", _table(samples, device), "")
+    if device == "cpu":
+        console.print("On a CPU, share keeps measuring whether to batch the calls or to leave")
+        console.print("them in the actors. Its batcher is one more process.")
     return 0
 
 
-def _act(index: int, policy: shm_ring.Client, out: shm_ring.Producer) -> None:
-    from shm_ring.bench.workloads import make_env
+def _choose_device(asked: str) -> str:
+    named = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", asked)
+    if not named:
+        raise ValueError(f"--device must be auto, cpu, cuda or cuda:N, got {asked!r}")
+    if asked == "cpu":
+        return asked
+    import torch
 
-    env = make_env("small")
-    obs, _ = env.reset(seed=index)
-    latencies = np.zeros(_STEPS, np.float32)
-    with contextlib.suppress(shm_ring.Closed, shm_ring.PeerDied):
-        while True:
-            for step in range(_STEPS):
-                began = time.perf_counter()
-                action = policy(obs)
-                latencies[step] = time.perf_counter() - began
-                obs, _, terminated, truncated, _ = env.step(int(action))
-                if terminated or truncated:
-                    obs, _ = env.reset()
-            out.put({"latencies": latencies, "has_torch": "torch" in sys.modules})
+    gpus = torch.cuda.device_count()
+    if asked == "auto":
+        return "cuda" if gpus else "cpu"
+    if int(named[1] or 0) >= gpus:
+        raise ValueError(f"--device {asked!r} is not there: torch sees {gpus} GPUs")
+    return asked
 
 
 @contextlib.contextmanager
-def _actors(count: int, server: shm_ring.Server, ring: shm_ring.Ring) -> Iterator[list[Any]]:
-    context = multiprocessing.get_context("spawn")
-    processes = []
-    resource_tracker.ensure_running()  # now, because starting it unblocks SIGINT
+def _progress(console: Console, steps: int) -> Iterator[Announce]:
+    """Show each step as it begins: on a moving bar in a terminal, and otherwise on a line."""
+    if not console.is_terminal:
+        yield console.print
+        return
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as progress:
+        task = progress.add_task("", total=steps)
+        yield lambda step: progress.update(task, advance=1, description=step, refresh=True)
+
+
+@contextlib.contextmanager
+def _failure_of(way: str) -> Iterator[None]:
     try:
-        for index in range(count):
-            process = context.Process(target=_act, args=(index, server.client(), ring.producer()))
-            # The actors inherit the blocked signal, so Ctrl-C reaches only this process.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            try:
-                processes.append(process)
-                process.start()
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        yield processes
-    finally:
-        started = [process for process in processes if process.pid]
-        for process in started:
-            process.kill()
-        for process in started:
-            process.join()
+        yield
+    except Skipped as reason:
+        raise ChildProcessError(f"the program with {way} {reason}") from None
 
 
-def _watch(
-    server: shm_ring.Server, inp: shm_ring.Consumer, seconds: float, console: Console
-) -> dict[str, str]:
-    first, began, reports = server.stats(), time.monotonic(), []
-    elapsed, shown = 0.0, 0
-    columns = BarColumn(), TextColumn("{task.description}")
-    with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("", total=seconds)
-        while elapsed < seconds:
-            time.sleep(min(0.25, seconds))
-            with contextlib.suppress(shm_ring.Empty):
-                reports.append(inp.get_many(1 << 16, timeout=0))
-            stats, elapsed = server.stats(), time.monotonic() - began
-            steps = stats["requests"] - first["requests"]
-            mean_batch = steps / max(stats["batches"] - first["batches"], 1)
-            line = f"{steps:,} steps, {steps / elapsed:,.0f} a second, mean batch {mean_batch:.1f}"
-            progress.update(task, completed=elapsed, description=line, refresh=True)
-            if not console.is_terminal and int(elapsed) > shown:
-                shown = int(elapsed)
-                console.print(f"{shown:>4} s: {line}")
-    memory = machine.memory_mb(machine.family(os.getpid()))
-    reports = reports or [inp.get_many(1 << 16)]
-    p50, p99 = np.percentile(np.concatenate([r["latencies"] for r in reports]), [50, 99]) * 1e6
-    return {
-        "steps/s": f"{steps / elapsed:,.0f}",
-        "mean batch size": f"{mean_batch:.1f}",
-        "latency": f"p50 {p50:,.0f} µs, p99 {p99:,.0f} µs",
-        "total memory": f"{memory:,.0f} MB, in all processes",
-        "torch in an actor": "yes" if any(r["has_torch"].any() for r in reports) else "no",
-    }
+def _take_turns(
+    programs: dict[str, Running], turns: int, seconds: float, announce: Announce
+) -> dict[str, list[Sample]]:
+    """Run one program at a time, in turns, so that other work on the machine slows both alike."""
+    samples: dict[str, list[Sample]] = {way: [] for way in programs}
+    for turn in range(1, turns + 1):
+        for way, program in programs.items():
+            step = f"turn {turn} of {turns}: {way}"
+            if samples[way]:
+                step += f", last at {samples[way][-1]['value']:,.0f} steps/s"
+            announce(step)
+            with _failure_of(way):
+                samples[way].append(program.sample(seconds))
+    return samples
+
+
+def _table(samples: dict[str, list[Sample]], device: str) -> Table:
+    table = Table(f"on {device}", box=None)
+    for way in samples:
+        table.add_column(way, justify="right")
+    for key, label in _FIGURES.items():
+        if all(key in taken[0] for taken in samples.values()):
+            medians = [statistics.median(each[key] for each in taken) for taken in samples.values()]
+            table.add_row(label, *(f"{median:,.0f}" for median in medians))
+    return table

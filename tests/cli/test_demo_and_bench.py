@@ -20,12 +20,14 @@ COMMAND = [sys.executable, "-m", "shm_ring"]
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_demo_reports_its_figures(device):
     pytest.importorskip("gymnasium")  # `make gpu` may have to do without
-    done = run([*COMMAND, "demo", "--actors", 3, "--seconds", 1.1, "--device", device])
+    done = run([*COMMAND, "demo", "--actors", 2, "--seconds", 1.1, "--device", device])
     assert done.stderr == ""
-    for label in "steps/s", "mean batch size", "latency  p50", "total memory":
-        assert re.search(rf"{label} +[1-9]", done.stdout), label
-    assert "1 s: " in done.stdout
-    assert "torch in an actor  no" in done.stdout
+    assert re.search(rf"on {device} +model.share_memory\(\) +shm_ring.share\(model\)", done.stdout)
+    for label in "steps per second", "median call, µs", "memory of all processes, MB":
+        assert re.search(rf"{label}( +[1-9][\d,]*){{2}}", done.stdout), label
+    for way in "model.share_memory()", "shm_ring.share(model)":
+        assert f"starting the program with {way}" in done.stdout
+        assert f"turn 2 of 2: {way}, last at " in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,7 @@ def test_serving_bench_runs_every_contender(tmp_path):
         (["bench", "--json", "/no/such/folder/out.json"], "--json: cannot write"),
         (["bench", "--plot", "out.txt"], "must end in .png"),
         (["bench", "--device", "tpu"], "--device must be"),
+        (["demo", "--device", "tpu"], "--device must be"),
         (["demo", "--device", "cuda:99"], "'cuda:99' is not there"),
     ],
 )
