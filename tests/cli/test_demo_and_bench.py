@@ -75,7 +75,7 @@ def test_transport_bench_gives_a_table_json_and_a_plot(tmp_path):
 def test_serving_bench_runs_every_contender(tmp_path):
     run([*COMMAND, "bench", "serving", "--quick", "--json", tmp_path / "out.json"])
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert len(results) == 7
+    assert len(results) == 9
     for result in results:
         if result["skipped"] != "torchrl not installed":
             assert result["median"] > 0, result

@@ -73,7 +73,8 @@ class Job:
             found.clear()
             for child in children:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if not re.search("resource_tracker|shm_ring.serving", str(child.cmdline())):
+                    helps = re.search("resource_tracker|shm_ring.serving", str(child.cmdline()))
+                    if not helps and not child.children():  # a fork server has children
                         found.append(child)
             return len(found) >= count
 

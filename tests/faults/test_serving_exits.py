@@ -72,7 +72,7 @@ def test_a_batcher_whose_model_keeps_the_gil_ends_with_its_owner():
                 ctypes.PyDLL(None).sleep(1000)
             return x
 
-        server = shm_ring.serve(model, example=0, backend="numpy")
+        server = shm_ring.serve(model, example=0, backend="numpy", check_batching=False)
         pending = server.client().submit(1)
         while not server.stats()["batches"]:
             pass
@@ -95,7 +95,7 @@ def test_a_script_ends_well_while_its_in_process_model_runs(work):
                 {work}
             return x
 
-        server = shm_ring.serve(model, example=0, device="cpu", in_process=True)
+        server = shm_ring.serve(model, example=0, in_process=True, device="cpu", check_batching=False)
         pending = server.client().submit(1)
         while not server.stats()["batches"]:
             time.sleep(0.01)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import random
 import time
 import types
@@ -182,6 +183,21 @@ def test_a_call_that_runs_in_the_actor_has_its_inner_calls_served(reason):
     stats = compare(UNSERVED[reason](), repeatedly(row))
     assert list(stats["unserved"]) == ["forward"] and reason in stats["unserved"]["forward"]
     assert stats["batching"] == {"net.forward": "any"} and stats["requests"] >= 2
+
+
+def test_what_the_garbage_collector_runs_is_not_taken_for_the_model():
+    def note_the_time(phase, info):
+        return time.time()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(note_the_time)
+    gc.set_threshold(50)
+    try:
+        stats = compare(with_mlp(lambda m, x: m.net(x)), repeatedly(row))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note_the_time)
+    assert not stats["unserved"] and gc.isenabled()
 
 
 def test_a_distribution_is_returned_from_the_actor():

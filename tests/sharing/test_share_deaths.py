@@ -31,7 +31,9 @@ def test_a_batcher_that_dies_is_started_again():
 
 def test_the_batcher_ends_with_its_last_model_and_actors_outlive_their_owner():
     script = """
-        import gc, os, signal, time, torch, shm_ring
+        import os, signal, time, torch, warnings, shm_ring
+
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
         def is_gone(pid):
             return not os.path.exists(f"/proc/{pid}")

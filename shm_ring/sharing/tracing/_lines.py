@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import sys
 import types
 from collections.abc import Iterator
@@ -49,12 +50,15 @@ class LineWatcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        previous = sys.gettrace()
+        previous, was_collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # the finalizers that a collection runs would count as the model's code
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(previous)
+            if was_collecting:
+                gc.enable()
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         if self._verdict.reason or self._verdict.is_inside_torch:

@@ -16,7 +16,7 @@ def words(text: str) -> frozenset[str]:
 
 
 _TRUSTED_PACKAGES = words("""
-    typing_extensions
+    annotationlib typing_extensions
     torch numpy math cmath operator _operator functools _functools itertools typing collections
     _collections _collections_abc numbers abc _abc enum dataclasses copy copyreg contextlib
     types builtins weakref _weakrefset string re
