@@ -28,6 +28,11 @@ def segments():
     return {name for name in os.listdir("/dev/shm") if name.startswith("shm_ring.")}
 
 
+def files_in_dev_shm():
+    """All but those of LLVM's OpenMP, which every child of multiprocessing leaves under conda."""
+    return {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP")}
+
+
 def unique_name():
     return f"test-{os.getpid()}-{os.urandom(4).hex()}"
 

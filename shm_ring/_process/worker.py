@@ -141,6 +141,7 @@ class Worker:
         finally:
             if not has_ended_well:
                 self.kill()
+        _remove_openmp_file(self.process.pid)
 
     def kill(self) -> None:
         """End it now, with the processes that it started. This may be called again."""
@@ -164,6 +165,12 @@ def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
             return False
         _core.pause(min(0.0005 + waited / 8, 0.02))
     return True
+
+
+def _remove_openmp_file(pid: int) -> None:
+    """LLVM's OpenMP, which conda's torch uses, removes this only after a full teardown."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def _log(record: logging.LogRecord) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 from shm_ring.cli import main
 
-from support import PATIENCE, is_running, run, wait_until
+from support import PATIENCE, files_in_dev_shm, is_running, run, wait_until
 
 COMMAND = [sys.executable, "-m", "shm_ring"]
 
@@ -40,7 +40,7 @@ def test_demo_reports_its_figures(device):
     ids=["demo", "transport", "serving"],
 )
 def test_ctrl_c_leaves_nothing(arguments, processes):
-    before = set(os.listdir("/dev/shm"))
+    before = files_in_dev_shm()
     with subprocess.Popen(
         [*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, process_group=0
     ) as command:
@@ -56,7 +56,7 @@ def test_ctrl_c_leaves_nothing(arguments, processes):
         assert command.communicate(timeout=PATIENCE)[1] == b""
     assert command.returncode == 130
     wait_until(lambda: not any(is_running(child.pid) for child in children))
-    assert set(os.listdir("/dev/shm")) <= before
+    assert files_in_dev_shm() <= before
 
 
 def test_transport_bench_gives_a_table_json_and_a_plot(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import run, wait_until
+from support import files_in_dev_shm, run, wait_until
 
 
 def started_with(home):
@@ -31,7 +31,7 @@ def is_loopback(text):
 
 @pytest.mark.timeout(400)
 def test_each_node_serves_its_own_actors_with_the_newest_weights():
-    files_before = set(os.listdir("/dev/shm"))
+    files_before = files_in_dev_shm()
     with tempfile.TemporaryDirectory() as home:  # tmp_path is too long for Ray's socket names
         # SPT_NOENV keeps Ray's process titles from overwriting the environment that /proc shows.
         env = {**os.environ, "HOME": home, "RAY_TMPDIR": home, "SPT_NOENV": "1"}
@@ -43,7 +43,7 @@ def test_each_node_serves_its_own_actors_with_the_newest_weights():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         report = json.loads(Path(home, "report.json").read_text())
-    assert set(os.listdir("/dev/shm")) <= files_before
+    assert files_in_dev_shm() <= files_before
     assert report["addresses"] and all(map(is_loopback, report["addresses"])), report["addresses"]
 
     nodes, rounds = report["nodes"], report["rounds"]

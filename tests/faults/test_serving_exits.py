@@ -95,7 +95,9 @@ def test_a_script_ends_well_while_its_in_process_model_runs(work):
                 {work}
             return x
 
-        server = shm_ring.serve(model, example=0, in_process=True, device="cpu", check_batching=False)
+        server = shm_ring.serve(
+            model, example=0, device="cpu", in_process=True, check_batching=False
+        )
         pending = server.client().submit(1)
         while not server.stats()["batches"]:
             time.sleep(0.01)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from process import jobs
@@ -102,3 +103,15 @@ def test_a_childs_exit_hooks_know_whether_it_failed(context, tmp_path, ending, i
     child.start()
     child.join(PATIENCE)
     assert (tmp_path / "note").read_text() == str(is_failing)
+
+
+def test_the_file_that_llvms_openmp_leaves_is_removed(how):
+    with started(how, jobs.divide, 6) as worker:
+        path = Path(f"/dev/shm/__KMP_REGISTERED_LIB_{worker.process.pid}_{os.getuid()}")
+        path.touch()
+        try:
+            worker.hang_up()
+            worker.stop(PATIENCE)
+            assert not path.exists()
+        finally:
+            path.unlink(missing_ok=True)
