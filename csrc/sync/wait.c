@@ -40,7 +40,7 @@ int sr_endpoint_check(struct sr_endpoint *endpoint,
                       int (*abort_reason)(struct sr_endpoint *endpoint, bool probe))
 {
     struct sr_goal goal = {.abort_reason = abort_reason};
-    return look_around(endpoint, &goal, sr_os_now(), true);
+    return look_around(endpoint, &goal, sr_os_now_roughly(), true);
 }
 
 void sr_endpoint_pace(struct sr_endpoint *endpoint)

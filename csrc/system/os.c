@@ -27,12 +27,16 @@ static struct timespec to_timespec(int64_t time)
     return (struct timespec){.tv_sec = time / SECOND, .tv_nsec = time % SECOND};
 }
 
-int64_t sr_os_now(void)
+static int64_t read_clock(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * SECOND + now.tv_nsec;
 }
+
+int64_t sr_os_now(void) { return read_clock(CLOCK_MONOTONIC); }
+
+int64_t sr_os_now_roughly(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
 void sr_os_nap(int64_t duration)
 {

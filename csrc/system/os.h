@@ -13,6 +13,7 @@
 
 /* Time, in monotonic nanoseconds. */
 int64_t sr_os_now(void);
+int64_t sr_os_now_roughly(void); /* a few milliseconds behind, and several times quicker */
 void sr_os_nap(int64_t duration);
 void sr_os_yield(void);
 

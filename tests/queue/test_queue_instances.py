@@ -159,13 +159,14 @@ def test_a_class_that_the_receiver_lacks_raises_once():
     assert queue.get() == "next"
 
 
-@pytest.mark.parametrize("kind", ["instances", "tensor"])
+@pytest.mark.parametrize("kind", ["named tuple", "dataclass", "tensor"])
 def test_a_handler_that_removes_itself_and_raises_loses_nothing(kind):
     def handle(number, frame):
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    item = pytest.importorskip("torch").ones(1) if kind == "tensor" else Pair(Frozen(1), Slotted(2))
+    instances = {"named tuple": Pair(Frozen(1), Slotted(2)), "dataclass": Plain(Slotted(2))}
+    item = instances.get(kind) or pytest.importorskip("torch").ones(1)
     passed(item)
     interrupts, before = 0, signal.signal(signal.SIGINT, handle)
     try:

@@ -76,7 +76,8 @@ $(BUILD)/$(1)/stress: $$($(1)_base) $(BUILD)/$(1)/stress.o
 	$($(1)) $(COMMON) $$^ -o $$@
 
 $(BUILD)/$(1)/step: $$($(1)_base) $(patsubst %.c,$(BUILD)/$(1)/%.o,$(wildcard step*.c))
-	$($(1)) $(COMMON) $$^ -o $$@ -Wl,-z,now,--wrap=sr_os_now,--wrap=sr_os_futex_wait
+	$($(1)) $(COMMON) $$^ -o $$@ \
+		-Wl,-z,now,--wrap=sr_os_now,--wrap=sr_os_now_roughly,--wrap=sr_os_futex_wait
 
 $(BUILD)/$(1)/fuzz: $$($(1)_base) $(patsubst %.c,$(BUILD)/$(1)/%.o,$(wildcard fuzz*.c))
 	$($(1)) $(COMMON) $$^ -o $$@ -Wl,--wrap=sr_os_reserve_addresses,--wrap=sr_os_unmap

@@ -48,6 +48,7 @@ static _Atomic pid_t sleeper_id;
 
 int64_t __real_sr_os_now(void);
 int64_t __wrap_sr_os_now(void) { return tick ? false_time += tick : __real_sr_os_now(); }
+int64_t __wrap_sr_os_now_roughly(void) { return __wrap_sr_os_now(); }
 
 void __real_sr_os_futex_wait(_Atomic uint32_t *word, uint32_t seen, uint32_t bits, int64_t until);
 void __wrap_sr_os_futex_wait(_Atomic uint32_t *word, uint32_t seen, uint32_t bits, int64_t until)

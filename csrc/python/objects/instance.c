@@ -57,12 +57,23 @@ void instance_release(struct instance *instance)
     Py_CLEAR(instance->parts_owner);
 }
 
+/* Whether an instance is made without Python code, and is never hashed as a key: a usual dataclass.
+ */
+static bool runs_no_python(PyObject *type)
+{
+    return PyType_CheckExact(type) &&
+           PyType_GetSlot((PyTypeObject *)type, Py_tp_new) ==
+               PyType_GetSlot(&PyBaseObject_Type, Py_tp_new) &&
+           PyType_GetSlot((PyTypeObject *)type, Py_tp_hash) == (void *)PyObject_HashNotImplemented;
+}
+
 PyObject *instance_new(struct unpacker *unpacker, PyObject *module, PyObject *name,
                        PyObject *arguments)
 {
-    if (unpacker_list_handlers(unpacker))
+    PyObject *type = find_imported(module, name);
+    if (!(type && runs_no_python(type)) && unpacker_list_handlers(unpacker))
         return NULL;
-    PyObject *type = Py_XNewRef(find_imported(module, name));
+    type = Py_XNewRef(find_imported(module, name)); /* listing may have collected garbage */
     if (!type)
         type =
             PyObject_CallMethodObjArgs(unpacker->helper, members[FIND_CLASS], module, name, NULL);
@@ -96,6 +107,8 @@ int instance_set_state(struct unpacker *unpacker, PyObject *object, PyObject *st
 {
     if (PyDict_CheckExact(state) && !PyObject_HasAttr(object, members[SETSTATE]))
         return set_attributes(object, state);
+    if (unpacker_list_handlers(unpacker))
+        return -1;
     PyObject *done =
         PyObject_CallMethodObjArgs(unpacker->helper, members[SET_STATE], object, state, NULL);
     Py_XDECREF(done);
