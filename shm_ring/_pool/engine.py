@@ -14,6 +14,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures.process import _RemoteTraceback
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
@@ -23,6 +24,7 @@ from .. import _checks, _core
 from .._errors import Timeout
 from .._objects.errors import Failure, force_attribute
 from .._process import exit as _exit
+from .._process.signals import uninterrupted
 from .._queue import Queue
 from . import messages
 from .errors import WorkerDied, unpickling_failure
@@ -74,9 +76,14 @@ class Options(NamedTuple):
 
 
 class Engine:
-    """`add` tasks, and in the end either `close` and `join`, or `terminate`."""
+    """`add` tasks, and in the end either `close` and `join`, or `terminate`.
 
-    def __init__(self, options: Options) -> None:
+    It also closes when `front`, the user's object, has gone. That covers a Ctrl-C that comes before
+    the front has stored it.
+    """
+
+    def __init__(self, front: object, options: Options) -> None:
+        self._front = weakref.ref(front)
         self.options = options
         self.capacity = options.workers * options.concurrency
         self.codec = Codec(definitions_in_workers(options.context.get_start_method()))
@@ -117,15 +124,12 @@ class Engine:
             _exit.ensure(_end_all, _exit.Step.CLOSE_WORKERS)
             _running.add(self)
             self.workers.start()
+            uninterrupted(self._thread.start)
         except BaseException:
-            self._clear_up()
-            raise
-        try:
-            self._thread.start()
-        except BaseException:
-            self.terminate()
-            if self._thread not in threading.enumerate():
+            if self._thread.ident is None:
                 self._clear_up()
+            else:
+                self.terminate()
             raise
 
     # What any thread may call.
@@ -216,7 +220,8 @@ class Engine:
         open_tasks = self._ledger.tasks
         while not self.is_terminated:
             self._send_waiting()
-            if self._is_closed and not (self.feeders or self._waiting or open_tasks):
+            is_closed = self._is_closed or self._front() is None
+            if is_closed and not (self.feeders or self._waiting or open_tasks):
                 return
             timeout = next_look - time.monotonic()
             if is_one_ending := self.workers.is_one_about_to_end():

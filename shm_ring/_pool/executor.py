@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import multiprocessing
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -130,7 +129,9 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if _is_exiting:
                 raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-            engine = self._engine or self._start()
+            if self._engine is None:
+                self._engine = Engine(self, self._options)
+            engine = self._engine
             if engine.workers.are_given_up:
                 raise engine.workers.why_given_up()
             future: Future[_T] = Future()
@@ -142,11 +143,6 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
                 form, function = engine.codec.for_one_task(fn)
                 engine.add((future, 0, (messages.CALL, form, function, (args, kwargs))))
         return future
-
-    def _start(self) -> Engine:
-        self._engine = engine = Engine(self._options)
-        weakref.finalize(self, engine.close).atexit = False
-        return engine
 
     def map(
         self,

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, Self, TypeVar
 
 from .._objects.references import Reference
+from .._process.signals import uninterrupted
 from .engine import Engine
 from .ledger import Job
 from .messages import Function
@@ -77,9 +78,10 @@ class IMapIterator(Job, Generic[_T]):
         )
         try:
             self._engine.feeders.add(self)
-            reader.start()
+            uninterrupted(reader.start)
         except BaseException:
-            self._engine.feeders.discard(self)
+            if reader.ident is None:
+                self._engine.feeders.discard(self)
             raise
 
     def _read(self, kind: int, form: int, function: Any, iterable: Iterable[Any]) -> None:

@@ -67,7 +67,7 @@ class Pool:
             is_executor=False,
         ).checked()
         self._processes = options.workers  # programs read this, and `_pool`, of the standard one
-        self._engine = Engine(options)
+        self._engine = Engine(self, options)
         self._state = RUN
 
     @property

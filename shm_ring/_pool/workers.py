@@ -1,12 +1,14 @@
 """A pool's processes, as their owner holds them."""
 
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
 from .._objects.errors import Failure
+from .._process.signals import uninterrupted
 from .._process.start import StartMethod
 from .._process.worker import Worker, wait_until
 from . import messages
@@ -40,7 +42,7 @@ class Workers:
 
     def __init__(self, context: Any, count: int, setup: Setup) -> None:
         self._how = StartMethod(context, name=None, daemon=not setup.is_executor)
-        self._setup = setup
+        self._setup, self._is_forked = setup, context.get_start_method() == "fork"
         self._places = [_Place() for _ in range(count)]
         self._start_fate = ""  # of the last start that failed
         self._start_error: BaseException | None = None
@@ -54,7 +56,10 @@ class Workers:
 
     def start(self) -> None:
         for index in range(len(self._places)):
-            self._start(index)
+            if self._is_forked:  # or a Ctrl-C could come before the worker has its place
+                uninterrupted(functools.partial(self._start, index))
+            else:  # this can wait for the child, so Ctrl-C must get through
+                self._start(index)
 
     def _start(self, index: int) -> None:
         place = self._places[index]

@@ -153,9 +153,9 @@ class Worker:
 
     def hang_up(self) -> None:
         """Close the link. Unlike `stop` and `kill`, this is for the thread that calls `receive`."""
+        _connected.discard(self)  # first, or a fork by another thread could close the link twice
         for end in self._ends:
             end.close()
-        _connected.discard(self)
 
 
 def wait_until(condition: Callable[[], bool], timeout: float) -> bool:

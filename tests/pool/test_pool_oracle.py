@@ -189,6 +189,11 @@ def test_a_pool_lives_while_its_results_are_awaited():
         wait_until(lambda: not is_running(pid))
 
 
+def test_an_executor_that_is_dropped_finishes_its_tasks_and_ends():
+    pid = shm_ring.ProcessPoolExecutor(1, FORK).submit(pid_after, 0.1).result(PATIENCE)
+    wait_until(lambda: not is_running(pid))
+
+
 def test_a_future_is_cancelled_only_before_it_runs(tmp_path):
     with shm_ring.ProcessPoolExecutor(1, FORK) as executor:
         first = executor.submit(await_file, tmp_path / "go")
