@@ -26,7 +26,7 @@ PYTHON_LAYERS = [
     "__main__",
 ]
 SERVING_LAYERS = [
-    "__init__ _config _keys _objects _snapshot _store",
+    "__init__ _config _keys _nested _objects _snapshot _store",
     "backends checking",
     "batcher",
     "owner",

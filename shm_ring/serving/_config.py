@@ -32,6 +32,9 @@ class WorkerConfig(NamedTuple):
     seed: int | None = None
     build_seed: int | None = None  # what batchers build with, so that a factory gives them equals
     threads: int = 1
+    most_threads: int = 1  # if it is more than 1, the batcher chooses among 1 to this many
+    batch_sizes: tuple[int, ...] = ()  # in rising order
+    batch_timeout: float | None = None
     eval: bool = True
     in_process: bool = False
     restart: bool = False

@@ -16,6 +16,7 @@ from ..._objects.code import ModelPickler
 from ..._records.convert import NUMERIC, Array, as_array
 from ..._records.spec import Spec
 from .._config import Weight, WorkerConfig
+from .._nested import flatten_own, with_leaves
 from ._host import HostStage
 from ._protocol import Call, Follower, Stage
 
@@ -139,6 +140,9 @@ class NumpyBackend:
             )
         return method
 
+    def thread_setter(self) -> Callable[[int], None] | None:
+        return _set_threads
+
     def seed(self, seed: int) -> None:
         np.random.seed(seed % 2**32)
         random.seed(seed)
@@ -203,16 +207,16 @@ class NumpyBackend:
 
     def weights(self, model: Any) -> tuple[Mapping[str, Any], bool]:
         holder = holder_of(model, _has_weights)
-        return ({}, False) if holder is None else (holder.state_dict(), True)
+        return ({}, False) if holder is None else (flatten_own(holder.state_dict()), True)
 
     def from_memory(self, memory: Array, weight: Weight) -> Any:
         return np.ndarray(weight.shape, weight.dtype, memory)
 
     def load(self, model: Any, state: dict[str, Any], metadata: Any, strict: bool) -> None:
         holder = holder_of(model, _has_weights)
-        before = copy.deepcopy(dict(holder.state_dict()))
+        before = copy.deepcopy(holder.state_dict())
         try:
-            holder.load_state_dict(copy.deepcopy(before | state))
+            holder.load_state_dict(copy.deepcopy(with_leaves(before, state)))
         except Exception:
             with contextlib.suppress(Exception):
                 holder.load_state_dict(before)
@@ -220,6 +224,18 @@ class NumpyBackend:
 
     def synchronize(self) -> None:
         """All work is done by the time that a call returns."""
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    """Finding them takes milliseconds, so it waits until the model has loaded all that it uses."""
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def _set_threads(threads: int) -> None:
+    _thread_pools().limit(limits=threads)
 
 
 def _member(holder: Any, name: str) -> Any:

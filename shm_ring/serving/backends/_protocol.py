@@ -128,6 +128,9 @@ class Backend(Protocol):
 
     def method(self, model: Any, name: str) -> Callable[..., Any]: ...
 
+    def thread_setter(self) -> Callable[[int], None] | None:
+        """Return what sets the number of the model's threads, unless that is to be left alone."""
+
     def seed(self, seed: int) -> None: ...
 
     def save_generators(self) -> Callable[[], None]:

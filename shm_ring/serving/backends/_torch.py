@@ -163,6 +163,10 @@ class TorchBackend(NumpyBackend):
         is_its_own = module is None or hasattr(model, name.partition(".")[0])
         return super().method(model if is_its_own else module, name)
 
+    def thread_setter(self) -> Callable[[int], None] | None:
+        has_set_its_own = torch.get_num_threads() != self.config.threads
+        return None if has_set_its_own or self.device.type != "cpu" else torch.set_num_threads
+
     def _generators(self) -> list[torch.Generator]:
         return [torch.default_generator]
 

@@ -38,6 +38,7 @@ class BatchingRules:
     ) -> None:
         self._backend, self._model, self._trials = backend, model, trials
         self._batcher = batcher
+        self._most_rows = max((batcher._max_batch, *backend.config.batch_sizes))
         self._said = segment.core.counters(backend.config.index).batching  # by a predecessor
         self._calls = list(filter(self._needs_check, calls))
         self._found: dict[Forward, Batching] = {}
@@ -46,7 +47,7 @@ class BatchingRules:
         self.unchecked = set(self._calls)  # these run alone, and `note` is to get their rows
 
     def _needs_check(self, call: Forward) -> bool:
-        may_be_affected = call.is_ragged or self._batcher._max_batch > 1
+        may_be_affected = call.is_ragged or self._most_rows > 1
         return self._backend.config.check_batching and may_be_affected and not call.takes_nothing
 
     def is_due(self, changes: int) -> bool:
@@ -70,7 +71,9 @@ class BatchingRules:
                 self._found[call], has_tightened = finding.batching, True
                 self._say_once(call, finding)
         for call in self._calls:
-            self._batcher._set_batching(call.number, self._found.get(call, Batching.ALONE))
+            batching = self._found.get(call, Batching.ALONE)
+            call.may_pad = batching is not Batching.ALONE
+            self._batcher._set_batching(call.number, batching)
         return has_tightened
 
     def check_again(self) -> bool:
@@ -101,8 +104,8 @@ class BatchingRules:
         if calls:
             with self._trials.running() as rewind, self._backend.guarded(), self._quietly():
                 for call in calls:
-                    subject = _Subject(self._backend, call, rewind)
-                    finding = check_batching(subject, self._probes(call), self._batcher._max_batch)
+                    subject = _Subject(self._backend, call, rewind, self._batcher)
+                    finding = check_batching(subject, self._probes(call), self._most_rows)
                     if finding:
                         findings[call] = finding
         return findings
@@ -142,6 +145,8 @@ class BatchingRules:
             return
         if finding.batching is Batching.ALONE:
             remedy = "it runs one request at a time"
+            if self._backend.config.batch_sizes:
+                remedy += ", and is not padded to batch_sizes"
         else:
             remedy = "only requests of equal length are batched"
         problem = self._describe(call, finding)
@@ -163,8 +168,10 @@ def _name(call: Forward) -> str:
 class _Subject:
     """A method as the check sees it. Its state and params are inputs, and its next state output."""
 
-    def __init__(self, backend: Backend, call: Forward, rewind: Callable[[], None]) -> None:
-        self._backend, self._call = backend, call
+    def __init__(
+        self, backend: Backend, call: Forward, rewind: Callable[[], None], batcher: Batcher
+    ) -> None:
+        self._backend, self._call, self._batcher = backend, call, batcher
         self.rewind, self.precision = rewind, backend.precision
         self.inputs: Sequence[Field] = call.row_fields
         self.outputs: Sequence[Field] = call.output_fields
@@ -174,6 +181,7 @@ class _Subject:
             self._column(field, [row[index] for row in rows], length)
             for index, field in enumerate(self.inputs)
         ]
+        self._batcher._restart_clock()  # a batch that waits for the check is not late
         outputs = self._call.run_on_values(columns, len(rows), length)
         return [np.array(self._backend.to_host(output)) for output in outputs]
 

@@ -13,6 +13,7 @@ from ..backends._host import shape_of
 from ..backends._protocol import Backend
 from ._no_arguments import call_for_each_row
 from ._outputs import OutputChecker, has_dataclass, spec_of, with_lengths, without_dataclasses
+from ._padding import Padding
 from ._state import ClientState
 
 _SHORT = 5  # the length of the dry run that is not at the longest
@@ -34,6 +35,9 @@ class Forward:
         self._request = request = method.request.spec
         self._is_bare = request.tree is None and not (memory or request.fields[0].is_text)
         self._has_dataclass = False
+        sizes = () if request.takes_nothing else backend.config.batch_sizes
+        self._padding = Padding(backend, sizes) if sizes else None
+        self.may_pad = True  # until the check finds that a reply depends on the other rows
         self.inputs = (*request.fields, *(memory.fields if memory else ()))
         self.filler = [*method.request.values, *(memory.filler if memory else ())]
         self.takes_nothing, self.is_ragged = request.takes_nothing, bool(request.max_length)
@@ -61,17 +65,24 @@ class Forward:
             raise
 
     def __call__(self, columns: Sequence[Any], rows: int, length: int) -> list[Any]:
+        given, size = columns, rows
+        if self._padding and self.may_pad:
+            columns, size = self._padding.fill(columns, rows)
         if self._is_bare:
             output, state = self._function(self._wrap(columns[0])), None
         else:
             output, state = self._call_model(columns)
         if self._has_dataclass:
             output, state = without_dataclasses((output, state))
-        replies = self._checker.check(output, rows, length)
+        replies = self._checker.check(output, size, length)
         if (memory := self.memory) and memory.state:
             # Last, so that any error leaves the state unchanged.
-            memory.state.put(columns[-1], self._state_checker.check(state, rows, 0))
-        return replies
+            states = self._state_checker.check(state, size, 0)
+            memory.state.put(given[-1], states if size == rows else _first(rows, states))
+        return replies if size == rows else _first(rows, replies)
+
+    def _padded(self, columns: Sequence[Any], rows: int) -> tuple[Sequence[Any], int]:
+        return self._padding.fill(columns, rows) if self._padding else (columns, rows)
 
     @property
     def output_fields(self) -> list[Field]:
@@ -82,14 +93,15 @@ class Forward:
 
     def run_on_values(self, columns: Sequence[Any], rows: int, length: int) -> list[Any]:
         """Go from columns of `row_fields` to those of `output_fields`, and touch no client."""
+        columns, size = self._padded(columns, rows)
         remaining = map(self._wrap, columns[len(self._request.fields) :])
         tables = self.memory.tables if self.memory else []
         extras = {table.name: table.spec.unflatten(remaining) for table in tables}
         output, state = without_dataclasses(self._call_with(columns, extras))
-        outputs = self._checker.check(output, rows, length)
+        outputs = self._checker.check(output, size, length)
         if "state" in extras:
-            outputs += self._state_checker.check(state, rows, 0)
-        return outputs
+            outputs += self._state_checker.check(state, size, 0)
+        return _first(rows, outputs)
 
     def _call_model(self, columns: Sequence[Any]) -> tuple[Any, Any]:
         tables = self.memory.tables if self.memory else []
@@ -113,11 +125,13 @@ class Forward:
         return result[0], result[1]
 
     def _dry_run(self) -> None:
-        """Learn the reply's layout, and try it at two batch sizes."""
+        """Learn the reply's layout, and try it at two batch sizes, or at each of `batch_sizes`."""
         config, longest = self._backend.config, self._request.max_length
         # One row shows up a careless squeeze(), but batch norm cannot train on it.
         sizes = (1, 2) if config.eval or config.max_batch == 2 else (3, 2)
         sizes = (1, 1) if config.max_batch == 1 else sizes  # the model may take no more
+        if self._padding:
+            sizes = self._padding.sizes[0], self._padding.sizes[0]
         short, most = _SHORT, max(field.max for field in self.inputs)
         try:
             self.reply = self._learn(sizes[1], short)
@@ -131,11 +145,12 @@ class Forward:
             self.reply = with_lengths(self.reply, self._learn(sizes[1], None), lengths)
         self.short_length = self._length(short) if longest else short
         self._checker = OutputChecker(self._backend, "output", self.reply)
-        for rows in sizes:
+        for rows in self._padding.sizes if self._padding else sizes:
             self(self._examples(rows, short), rows, self._length(short))
 
     def _learn(self, rows: int, length: int | None) -> Spec:
-        result = self._call_model(self._examples(rows, length))
+        columns, _ = self._padded(self._examples(rows, length), rows)
+        result = self._call_model(columns)
         spec = spec_of(self._backend, result[0])
         self._has_dataclass = has_dataclass(result)
         return spec
@@ -155,3 +170,7 @@ class Forward:
                 array[...] = value
                 columns.append(self._backend.column(array))
         return columns
+
+
+def _first(rows: int, columns: list[Any]) -> list[Any]:
+    return [column[:rows] for column in columns]

@@ -17,6 +17,7 @@ from ._forward import Forward
 from ._pipeline import Pipeline
 from ._review import Review
 from ._state import ClientState
+from ._thread_tuner import ThreadTuner
 from ._trials import Trials
 from ._updates import Updater, list_weights
 
@@ -74,7 +75,9 @@ class ModelJob:
             backend.seed(config.seed + config.index)
         recapture = warm if config.cuda_graphs else None
         apply = functools.partial(self._updater.apply, batcher, rules, recapture)
-        return Pipeline(batcher, backend, self._calls, stages, apply, Review(backend, rules))
+        set_threads = backend.thread_setter() if config.most_threads > 1 else None
+        tuner = ThreadTuner(config.most_threads, set_threads) if set_threads else None
+        return Pipeline(batcher, backend, self._calls, stages, apply, Review(backend, rules), tuner)
 
 
 @contextlib.contextmanager

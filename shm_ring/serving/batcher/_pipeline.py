@@ -1,5 +1,6 @@
 """The batcher's loop, for every back end. It does no Python work per request."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from ..._records.convert import Array
 from ..._transport.batcher import Batcher
 from ..backends._protocol import Backend, Call, Stage
 from ._state import ClientState
+from ._thread_tuner import ThreadTuner
 
 
 class Served(Call, Protocol):
@@ -76,7 +78,9 @@ class Pipeline:
         stages: list[Stage],
         update: Callable[[], None],
         review: Reviewer,
+        tuner: ThreadTuner | None = None,
     ) -> None:
+        self._tuner = tuner
         self._batcher, self._backend, self._update, self._review = batcher, backend, update, review
         self._calls = {call.number: call for call in calls}
         self._memory = calls[0].memory if calls else None
@@ -111,12 +115,15 @@ class Pipeline:
         free, busy, gather = self._free, self._busy, self._batcher._gather
         in_place, scatter = self._in_place, self._batcher._scatter_fields
         is_reviewed = self._review.is_needed()
+        untimed = 0 if self._tuner else math.inf  # how many batches pass before the tuner's next
         while True:
             rows, needed = gather(free[-1].index, self._patience() if busy else None)
             if rows and is_reviewed:
                 rows = self._reviewed(rows)
                 is_reviewed = self._review.is_needed()
-            if rows and in_place:
+            if rows and (untimed := untimed - 1) < 0:
+                untimed = self._launch_timed(rows)
+            elif rows and in_place:
                 try:
                     replies = in_place(rows)()
                 except Exception as error:
@@ -145,6 +152,7 @@ class Pipeline:
             columns = station.stage.columns(call)
             review.note(call, columns, texts, station.positions[:rows], length)
         self._free.append(station)
+        self._batcher._restart_clock()
         return rows
 
     def _finish_all(self) -> None:
@@ -186,6 +194,14 @@ class Pipeline:
             self._fail(station, error)
         else:
             self._busy.append(station) if replies is None else self._answer(station, replies)
+
+    def _launch_timed(self, rows: int) -> int:
+        """There is a tuner only on the CPU, where a batch is done when its launch returns."""
+        assert self._tuner
+        station, began = self._free[-1], time.perf_counter()
+        self._launch(rows)
+        seconds = time.perf_counter() - began
+        return self._tuner.observe(station.call.number, rows * max(station.length, 1), seconds)
 
     @staticmethod
     def _start(station: Station) -> list[Array] | None:

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import IO, Any
 
+from ... import _core
 from ..._errors import Error, PeerDied, RemoteError
 from ..._process import linux
 from ..._process.start import Interpreter
@@ -20,6 +21,7 @@ from ..batcher._main import main
 from ._threads import ThreadWorker
 
 _MOST_DEATHS = 5
+_POLL = 0.1
 _logger = logging.getLogger("shm_ring")
 
 
@@ -166,9 +168,7 @@ class WorkerGroup:
         deaths = _Deaths(index)
         while True:
             worker = self._workers[index]
-            worker.receive()
-            worker.stop(grace=1)
-            fate = worker.fate()
+            fate = self._await_end(index)
             worker.hang_up()
             if not (segment := self._segment) or not self._goes_on():
                 return
@@ -196,6 +196,28 @@ class WorkerGroup:
                 self._workers[index].stop(grace=0)
                 return self._workers[index].hang_up()
             self._workers[index].send(None)
+
+    def _await_end(self, index: int) -> str:
+        """Return how a batcher ended. This ends one whose batch runs for too long."""
+        worker, limit = self._workers[index], self._configs[index].batch_timeout
+        assert isinstance(worker, Worker)
+        while limit and not worker.has_ended() and not self._is_stopping:
+            worker.receive(min(limit / 4, _POLL))
+            if self._seconds_busy(index) > limit:
+                worker.kill()
+                return (
+                    f"(process {worker.pid}) was ended, as a batch ran for longer than "
+                    f"batch_timeout={limit:g} seconds"
+                )
+            _core.pause(0.001)  # `receive` returns at once while a batcher is on its way out
+        worker.receive()
+        worker.stop(grace=1)
+        return worker.fate()
+
+    def _seconds_busy(self, index: int) -> float:
+        now, segment = time.monotonic_ns(), self._segment
+        since = segment.core.counters(index).busy_since if segment else 0
+        return (now - since) / 1e9 if since else 0
 
     def _replace(self, index: int) -> _Start:
         """Seat a successor."""

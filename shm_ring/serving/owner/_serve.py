@@ -3,11 +3,12 @@
 import contextlib
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ... import _checks
 from ..._errors import SpecError
+from ..._process import linux
 from ..._records.example import Example, read_example
 from .._config import Method, WorkerConfig
 from .._objects import is_module
@@ -33,13 +34,15 @@ def serve(
     name: str | None = None,
     max_batch: int | None = None,
     max_wait: float | None = None,
+    batch_sizes: Iterable[int] | None = None,
+    batch_timeout: float | None = None,
     state: Any = None,
     params: Any = None,
     in_process: bool = False,
     restart: bool = False,
     cuda_graphs: bool = False,
     seed: int | None = None,
-    threads: int = 1,
+    threads: int | None = None,
     eval: bool = True,
     check_batching: bool = True,
 ) -> Server:
@@ -65,6 +68,9 @@ def serve(
         name: For `Channel.attach`. The default is a random one.
         max_batch: The most rows in a batch. The default fits a byte budget.
         max_wait: The longest that a batch waits for more rows. By default it is tuned.
+        batch_sizes: Pad each batch up to one of these, and run each once at start-up. This is for
+            a model that is compiled for each size.
+        batch_timeout: A batch that runs for longer counts as its batcher's death.
         state: One row's initial recurrent state. The call becomes
             `output, state = model(obs, state=state)`, batch-first.
         params: One row's default parameters. The call gains `params=`, batch-first.
@@ -74,7 +80,8 @@ def serve(
             the model's Python logic. On the CPU this only pads.
         seed: Seeds torch, NumPy and `random` in the batcher, plus its index in `device`.
             With `in_process=True` those generators are this process's own.
-        threads: The batcher's torch threads, or with NumPy its BLAS and OpenMP threads.
+        threads: The batcher's torch threads, or with NumPy its BLAS and OpenMP threads. By
+            default they are chosen by timing its batches.
         eval: Put a module in eval mode, or else in training mode.
         check_batching: Test whether a reply depends on the other requests or on padding, and if
             it does, batch only what leaves it unchanged. `Server.stats` gives the outcome.
@@ -96,6 +103,8 @@ def serve(
     library.check_model(model)
     if seed is not None:
         seed = _checks.count("seed", seed, 2**63 - 1, least=0)
+    sizes = _read_batch_sizes(batch_sizes, most_rows)
+    cores_each = max(linux.usable_cores() // len(devices), 1)
     must_agree = len(devices) > 1 or bool(restart)
     config = WorkerConfig(
         backend=backend,
@@ -105,12 +114,15 @@ def serve(
         state=None if state is None else _read(library, "state", state),
         params=None if params is None else _read(library, "params", params),
         positions=-(-lanes // len(devices)) * max(most_rows, 1),
-        max_batch=_checks.max_batch(max_batch, most_rows),
+        max_batch=_checks.max_batch(max_batch, most_rows) or max(sizes, default=None),
+        batch_sizes=sizes,
+        batch_timeout=_checks.seconds("batch_timeout", batch_timeout),
         max_wait=_checks.seconds("max_wait", max_wait),
         cuda_graphs=bool(cuda_graphs),
         seed=seed,
         build_seed=secrets.randbits(63) if seed is None and must_agree else seed,
-        threads=_checks.count("threads", threads, 1024),
+        threads=1 if threads is None else _checks.count("threads", threads, 1024),
+        most_threads=cores_each if threads is None and not in_process else 1,
         eval=bool(eval),
         in_process=bool(in_process),
         restart=bool(restart),
@@ -153,7 +165,40 @@ def _read_methods(library: Library, example: Any, methods: Any) -> list[Method]:
     return found
 
 
+def _read_batch_sizes(given: Any, rows: int) -> tuple[int, ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+        raise TypeError(f"batch_sizes must be a list of integers, got {_checks.brief(given)}")
+    sizes = sorted({_checks.count("each of batch_sizes", size, 2**28) for size in given})
+    if not sizes:
+        raise ValueError("batch_sizes must have at least one size")
+    if sizes[-1] < rows:
+        raise ValueError(
+            f"the largest of batch_sizes, {sizes[-1]}, is less than rows={rows}: "
+            "a request is never split"
+        )
+    return tuple(sizes)
+
+
+def _check_batch_options(config: WorkerConfig) -> None:
+    if config.batch_timeout == 0:
+        raise ValueError("batch_timeout must be None, or more than 0 seconds")
+    if config.batch_timeout and config.in_process:
+        raise ValueError(
+            "batch_timeout= needs a batcher process to end, so it cannot have in_process=True"
+        )
+    if config.batch_sizes and config.cuda_graphs:
+        raise ValueError("cuda_graphs=True pads to powers of two, so it cannot have batch_sizes=")
+    if config.batch_sizes and (config.max_batch or 0) > config.batch_sizes[-1]:
+        raise ValueError(
+            f"max_batch={config.max_batch} is more than the largest of batch_sizes, "
+            f"{config.batch_sizes[-1]}"
+        )
+
+
 def _check_combination(config: WorkerConfig) -> None:
+    _check_batch_options(config)
     if config.restart and config.in_process:
         raise ValueError("restart=True needs a batcher process, so it cannot have in_process=True")
     if config.cuda_graphs and config.backend != "torch":

@@ -37,9 +37,9 @@ class Server(NamedHandle):
     ) -> int:
         """Load new weights between two batches, as `load_state_dict` does. Return their version.
 
-        `weights` is a module or a state dict, on any device. With `strict=False` it may hold only
-        some of the keys, and `cast=True` converts between float types. This returns once every
-        batcher runs the new version.
+        `weights` is a module or a state dict, on any device; with `backend="numpy"` it may be
+        nested. With `strict=False` it may hold only some of the keys, and `cast=True` converts
+        between float types. This returns once every batcher runs the new version.
 
         A wrong key, shape or dtype raises `SpecError`, and an error in the model's own loading code
         `RemoteError`. Either changes nothing. After `Timeout` the update is applied whole or not

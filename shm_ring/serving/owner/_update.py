@@ -13,6 +13,7 @@ from ..._errors import Misuse, RemoteError, SpecError, Timeout
 from ..._transport.segment import Segment
 from .._config import Weight
 from .._keys import match_keys, some
+from .._nested import flatten_sent
 from .._store import Update, WeightStore
 from ..backends._open import library
 
@@ -83,6 +84,8 @@ class Sender:
     def _check(self, weights: Any, strict: bool, cast: bool) -> tuple[Update, dict[str, Any]]:
         """Return the update with its pickles, and the arrays that are to be copied."""
         weights, own = self._library.state_of(weights), self._store.weights
+        if self._store.manifest.backend == "numpy":
+            weights = flatten_sent(weights, own)
         if not isinstance(weights, Mapping):
             kind = type(weights).__name__
             raise TypeError(f"weights must be a module or a state dict, got {kind}")
