@@ -45,6 +45,7 @@ from ._transport.ring import Consumer, Producer, Ring
 _LAZY = {
     "serve": ".serving.owner._serve",
     "Server": ".serving.owner._server",
+    "connect": "._transport.connection",
     "share": ".sharing._share",
     "attach_model": ".sharing._share",
     "stats": ".sharing._share",
@@ -67,6 +68,7 @@ if _TYPE_CHECKING:
     from ._pool.pool import Pool
     from ._queue import JoinableQueue, Queue
     from ._records.example import Args, Ragged
+    from ._transport.connection import connect
     from .serving.owner._serve import serve
     from .serving.owner._server import Server
     from .sharing._share import attach_model, share, stats
@@ -120,6 +122,7 @@ __all__ = [
     "WorkerDied",
     "attach_model",
     "collate",
+    "connect",
     "get_context",
     "get_include",
     "get_sources",

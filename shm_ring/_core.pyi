@@ -179,6 +179,18 @@ class Segment:
     def counters(self, reader: int, /) -> Counters: ...
     def status(self) -> Status: ...
     def creator_lives(self) -> bool: ...
+    def is_open(self) -> bool:
+        """Say whether the channel takes requests, and its creator lives."""
+
+    def has_name(self) -> bool:
+        """Say whether its name still leads to it."""
+
+    def take_name(self, name: str, /) -> None:
+        """In the creator: rename it, in place of any segment that has this name."""
+
+    def note_name(self, name: str, /) -> None:
+        """Learn the name that its creator has given it."""
+
     def check_batchers(self, timeout: float | None = None, /) -> None:
         """Raise Closed or PeerDied unless the channel and all of its batchers go on.
 

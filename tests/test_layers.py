@@ -34,7 +34,7 @@ SERVING_LAYERS = [
 PUBLIC = """
     Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Latest Misuse
     NoSeat PeerDied Pending Pool ProcessPoolExecutor Producer Queue Ragged RemoteError Ring
-    SegmentError Server SpecError Timeout WorkerDied attach_model collate get_context get_include
+    SegmentError Server SpecError Timeout WorkerDied attach_model collate connect get_context get_include
     get_sources serve share stats
 """
 
@@ -147,7 +147,7 @@ def test_the_public_names():
         PUBLIC.split()
     )
     assert [name for name in dir(shm_ring.Server) if not name.startswith("_")] == [
-        *("client", "close", "name", "pids", "stats", "update")
+        *("client", "close", "name", "pids", "stats", "update", "wait")
     ]
 
 

@@ -40,6 +40,7 @@ enum {
     SR_LOCK_CREATOR = 1, /* by the owner of the name */
     SR_LOCK_UPDATE_QUEUE = 2,
     SR_LOCK_UPDATE = 3,
+    SR_LOCK_NAME = 4, /* by whoever unlinks the file, or renames another over it */
     SR_LOCK_READERS = 64,
     SR_LOCK_WRITERS = SR_LOCK_READERS + SR_MAX_READERS,
     SR_LOCK_PINS = SR_LOCK_WRITERS + SR_MAX_LANES,             /* one for each buffer of a Latest */

@@ -43,6 +43,27 @@ static bool is_ours(int fd, int64_t blank_seconds)
     return magic == SR_MAGIC || (magic == 0 && facts.age_seconds >= blank_seconds);
 }
 
+/* Its holders keep it for a few system calls, so one that takes longer has been stopped. */
+static int lock_name(int fd, struct sr_lock *lock)
+{
+    int64_t give_up = sr_os_now() + SR_DYING_TIME;
+    int error;
+    while ((error = sr_os_lock(fd, SR_LOCK_NAME, lock)) == EAGAIN && sr_os_now() < give_up)
+        sr_os_nap(SR_MS);
+    return error;
+}
+
+/* For the holder of the creator lock. Out of descriptors, it goes on without the name lock. */
+static int unlink_if_named(const char *path, int fd)
+{
+    struct sr_lock lock = {0};
+    if (lock_name(fd, &lock) == EAGAIN)
+        return EAGAIN;
+    int error = sr_os_names(path, fd) ? sr_os_unlink(path) : 0;
+    sr_os_unlock(&lock);
+    return error;
+}
+
 /* Returns 0 once `path` no longer leads to `fd`, or an errno. */
 static int evict(const char *path, int fd)
 {
@@ -50,8 +71,7 @@ static int evict(const char *path, int fd)
     int error = sr_os_lock(fd, SR_LOCK_CREATOR, &creator);
     if (error)
         return error;
-    if (sr_os_names(path, fd))
-        error = sr_os_unlink(path);
+    error = unlink_if_named(path, fd);
     sr_os_unlock(&creator);
     return error;
 }
@@ -133,11 +153,52 @@ int sr_name_claim(const char *name, int *fd, struct sr_lock *creator)
     }
 }
 
+/* Returns 0, ENOENT if it is worth another try, EEXIST if the file there is foreign, or an errno.
+ * Where there is no file it makes a blank one, so that there is always one to lock. */
+static int rename_over(const char *from, const char *to)
+{
+    struct sr_lock lock = {0};
+    int fd, error = sr_os_open(to, true, &fd);
+    if (error == EEXIST)
+        error = sr_os_open(to, false, &fd);
+    if (error)
+        return error;
+    error = is_ours(fd, INT64_MIN) ? lock_name(fd, &lock) : EEXIST;
+    if (!error)
+        error = sr_os_names(to, fd) ? sr_os_rename(from, to) : ENOENT;
+    sr_os_unlock(&lock);
+    sr_os_close(fd);
+    return error;
+}
+
+int sr_name_replace(const char *from, int fd, const char *to)
+{
+    char old_path[SR_PATH_BYTES], new_path[SR_PATH_BYTES];
+    int error = ENOENT, status = to_path(from, old_path);
+    if (status || (status = to_path(to, new_path)))
+        return status;
+    while (error == ENOENT && sr_os_names(old_path, fd))
+        error = rename_over(old_path, new_path);
+    if (error == EEXIST || error == EACCES)
+        return sr_fail_segment(EEXIST,
+                               "the name '%s' is in use: /dev/shm%s is another "
+                               "program's or user's file",
+                               to, new_path);
+    return error ? sr_fail_segment(error, "cannot take the name '%s': %s", to, strerror(error))
+                 : SHM_RING_OK;
+}
+
+bool sr_name_leads_to(const char *name, int fd)
+{
+    char path[SR_PATH_BYTES];
+    return !to_path(name, path) && sr_os_names(path, fd);
+}
+
 void sr_name_release(const char *name, int fd, struct sr_lock *creator)
 {
     char path[SR_PATH_BYTES];
-    if (sr_os_holds(creator) && !to_path(name, path) && sr_os_names(path, fd))
-        sr_os_unlink(path);
+    if (sr_os_holds(creator) && !to_path(name, path))
+        unlink_if_named(path, fd);
     sr_os_unlock(creator);
 }
 

@@ -2,6 +2,8 @@
  *
  * Only the holder of a file's creator lock unlinks it, and only after checking that the name still
  * leads to that file. So takeovers, sweeps and the creator's own close cannot remove a successor.
+ * A server may also be renamed over a live one. The file's name lock keeps that from coming between
+ * such a check and its unlinking.
  */
 #ifndef SR_NAME_H
 #define SR_NAME_H
@@ -19,6 +21,11 @@ int sr_name_open(const char *name, int *fd);
 
 /* Creates an empty file, in place of a dead creator's if need be, and takes both of its locks. */
 int sr_name_claim(const char *name, int *fd, struct sr_lock *creator);
+
+/* Moves the file `from` to the name `to`, in one step, and in place of any segment there. */
+int sr_name_replace(const char *from, int fd, const char *to);
+
+bool sr_name_leads_to(const char *name, int fd);
 
 /* Unlinks the file and drops the creator lock, if this process holds that. */
 void sr_name_release(const char *name, int fd, struct sr_lock *creator);

@@ -193,7 +193,7 @@ bool sr_os_names(const char *path, int fd)
 {
     struct stat named, held;
     int other = shm_open(path, O_RDONLY | O_NONBLOCK, 0);
-    if (other < 0) /* Out of descriptors, say. Nothing here renames, so a link is the name. */
+    if (other < 0) /* Out of descriptors, say. A file has one name, so a link is that. */
         return errno != ENOENT && !fstat(fd, &held) && held.st_nlink;
     bool same = !fstat(other, &named) && !fstat(fd, &held) && named.st_ino == held.st_ino &&
                 named.st_dev == held.st_dev;
@@ -202,6 +202,16 @@ bool sr_os_names(const char *path, int fd)
 }
 
 int sr_os_unlink(const char *path) { return shm_unlink(path) ? errno : 0; }
+
+int sr_os_rename(const char *from, const char *to)
+{
+    int folder = open("/dev/shm", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0)
+        return errno;
+    int error = renameat(folder, from + 1, folder, to + 1) ? errno : 0;
+    close(folder);
+    return error;
+}
 
 int sr_os_reserve_addresses(size_t size, char **base)
 {

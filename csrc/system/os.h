@@ -46,6 +46,7 @@ int sr_os_read(int fd, void *into, size_t size, uint64_t offset);
 int sr_os_write(int fd, const void *from, size_t size, uint64_t offset); /* within one page */
 bool sr_os_names(const char *path, int fd); /* whether `path` leads to this very file */
 int sr_os_unlink(const char *path);
+int sr_os_rename(const char *from, const char *to);
 
 /* Mappings. Reserve the addresses, then place parts of the file in them. */
 int sr_os_reserve_addresses(size_t size, char **base);

@@ -11,16 +11,19 @@ from .._records.convert import as_array
 from .awaitable import AsyncCaller
 from .awaitable import Pending as Pending
 from .handle import Endpoint, Handle
-from .methods import Methods
+from .methods import Methods, RemoteMethod
 from .segment import CLOSE_TIMEOUT, Segment
 
 
 class Client(AsyncCaller, Handle, _core.Client):
     """Asks a batcher or a server: `reply = client(request, timeout=None)`.
 
-    It comes from `Channel.client` or `Server.client`. Threads and asyncio tasks may share it, and
-    have any number of calls open at once. With `state=` or `params=` it has one at a time.
+    It comes from `Channel.client`, `Server.client` or `connect`. Threads and asyncio tasks may
+    share it, and have any number of calls open at once. With `state=` or `params=` it has one at a
+    time.
     """
+
+    _remote_method = RemoteMethod
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a Client comes from .client() of a channel or server")
@@ -36,7 +39,10 @@ class Client(AsyncCaller, Handle, _core.Client):
     @property
     def methods(self) -> Methods:
         """The server's `methods=`, as attributes. It can stand in for the model."""
-        return Methods(self, self._attached().methods)
+        return Methods(self, self._names_of_methods())
+
+    def _names_of_methods(self) -> tuple[str, ...]:
+        return self._attached().methods
 
     def reset(self, mask: Any = None) -> None:
         """Restore the recurrent state before the next request.

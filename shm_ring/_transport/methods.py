@@ -17,7 +17,7 @@ class Methods:
         prefix = f"{path}." if path else ""
         below = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
         for member in dict.fromkeys(name.partition(".")[0] for name in below):
-            kind = RemoteMethod if prefix + member in names else Methods
+            kind = client._remote_method if prefix + member in names else Methods
             vars(self)[member] = kind(client, names, prefix + member)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -98,6 +98,12 @@ class Segment(_core.ReleasedWhenDropped):
         """Whether this process owns the name."""
         return self._creator_pid == os.getpid()
 
+    def note_name(self, name: str) -> None:
+        """For a mapping that was made before the creator renamed the segment."""
+        if name != self.name:
+            self.core.note_name(name)
+            self.name = name
+
     def keep(self) -> None:
         """Note that another process may be on its way, so garbage collection must not unlink."""
         if self.is_ours:
@@ -202,6 +208,10 @@ def _release_by(segment: Segment, deadline: float) -> None:
 
 
 os.register_at_fork(before=_keep_all, after_in_child=_kept.clear)
+
+
+def path_of(name: str) -> str:
+    return f"{DIRECTORY}/{_core.NAME_PREFIX}{name}"
 
 
 def names() -> list[str]:

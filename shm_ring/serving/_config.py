@@ -71,6 +71,6 @@ class ChannelAddress(NamedTuple):
 
 
 class Seated(NamedTuple):
-    """A batcher can serve, and waits for the word to."""
+    """A batcher can serve, and waits for the word to, which is the channel's final name."""
 
     explained: bool  # its predecessor died of a request, which has now been refused

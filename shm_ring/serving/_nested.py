@@ -48,7 +48,7 @@ def flatten_own(tree: Any) -> dict[str, Any]:
 
 
 def flatten_sent(tree: Any, own: Collection[str]) -> Any:
-    """Flatten an update as far as the model's own paths go. What is no tree is returned as it is."""
+    """Flatten an update as far as the model's own paths go. What is no tree stays as it is."""
     if _children(tree) is None:
         return tree
     branches = {path[:end] for path in own for end, mark in enumerate(path) if mark == "."}

@@ -28,7 +28,7 @@ import numpy as np
 from .. import _core
 from .._errors import SegmentError
 from .._records.convert import Array
-from .._transport.segment import DIRECTORY, Segment
+from .._transport.segment import Segment, path_of
 from ._config import Weight
 
 _MEMFD, _SEGMENT = 0, 1
@@ -102,7 +102,7 @@ class WeightStore:
     """One process's view of the weight store."""
 
     def __init__(self, segment: Segment) -> None:
-        self._name, self._end, core = segment.name, segment.info.total_bytes, segment.core
+        self._segment, self._end, core = segment, segment.info.total_bytes, segment.core
         length = int.from_bytes(core.weight_store(0, 8, False), "little")
         try:
             manifest = Manifest(*json.loads(core.weight_store(8, length, False).tobytes()))
@@ -126,7 +126,7 @@ class WeightStore:
         if which not in self._files:
             size = self.manifest.copies * self._copy_bytes
             if which == _SEGMENT:
-                path = f"{DIRECTORY}/{_core.NAME_PREFIX}{self._name}"
+                path = path_of(self._segment.name)
                 file = _File(path, _aligned(self._end, mmap.PAGESIZE), size)
             elif os.stat(self.manifest.memfd).st_ino == self.manifest.inode:
                 file = _File(self.manifest.memfd, 0, size)

@@ -133,6 +133,36 @@ static PyObject *creator_lives(Segment *self, PyObject *Py_UNUSED(ignored))
     return PyBool_FromLong(sr_os_is_locked(self->core->fd, SR_LOCK_CREATOR));
 }
 
+static PyObject *is_open(Segment *self, PyObject *Py_UNUSED(ignored))
+{
+    const struct sr_segment *core = self->core;
+    return PyBool_FromLong(!sr_segment_finished(core) && !atomic_load(&core->header->closing) &&
+                           sr_os_is_locked(core->fd, SR_LOCK_CREATOR));
+}
+
+static PyObject *has_name(Segment *self, PyObject *Py_UNUSED(ignored))
+{
+    return PyBool_FromLong(sr_name_leads_to(self->core->name, self->core->fd));
+}
+
+static PyObject *note_name(Segment *self, PyObject *args)
+{
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    snprintf(self->core->name, sizeof self->core->name, "%s", name);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *take_name(Segment *self, PyObject *args)
+{
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    int status = sr_name_replace(self->core->name, self->core->fd, name);
+    return status ? wrap(status, NULL) : note_name(self, args);
+}
+
 static int batchers_gone(const struct sr_segment *core)
 {
     int status = sr_channel_check(core, true);
@@ -199,6 +229,10 @@ static PyMethodDef methods[] = {
     {"counters", METHOD(segment_counters), METH_O, NULL},
     {"status", METHOD(segment_status), METH_NOARGS, NULL},
     {"creator_lives", METHOD(creator_lives), METH_NOARGS, NULL},
+    {"is_open", METHOD(is_open), METH_NOARGS, NULL},
+    {"has_name", METHOD(has_name), METH_NOARGS, NULL},
+    {"take_name", METHOD(take_name), METH_VARARGS, NULL},
+    {"note_name", METHOD(note_name), METH_VARARGS, NULL},
     {"check_batchers", METHOD(check_batchers), METH_VARARGS, NULL},
     {"abort", METHOD(abort_stream), METH_O, NULL},
     {"finish", METHOD(finish), METH_NOARGS, NULL},

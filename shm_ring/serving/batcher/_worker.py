@@ -75,5 +75,5 @@ def _start(
     batcher = stack.enter_context(Batcher._on(segment, *settings))
     pipeline = job.pipeline(batcher)
     link.send(Seated(address.is_successor and batcher._inherit()))
-    link.recv()
+    segment.note_name(link.recv())  # with the word to serve
     return pipeline

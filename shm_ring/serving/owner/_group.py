@@ -63,7 +63,7 @@ class _Deaths:
 
 
 class WorkerGroup:
-    """`start`, `signature`, `seat`, and in the end `stop`."""
+    """`start`, `signature`, `seat`, `serve`, and in the end `stop`."""
 
     _interpreter: Interpreter
     _descriptors: tuple[int, int]  # the pickled model's, and the weights'
@@ -121,13 +121,19 @@ class WorkerGroup:
         return self._signature
 
     def seat(self, address: ChannelAddress) -> None:
-        """Seat the batchers, the first one first, and let them serve."""
+        """Seat the batchers, the first one first."""
         self._address, self._segment = address, _segment.attach(address.name)
         for worker in self._workers:
             worker.send(address)
             _receive(worker)
+
+    def serve(self, name: str) -> None:
+        """Let the batchers serve the channel, which has this name by now."""
+        assert self._segment
+        self._address = self._address._replace(name=name)
+        self._segment.note_name(name)
         for index, worker in enumerate(self._workers):
-            worker.send(None)
+            worker.send(name)
             if isinstance(worker, Worker):
                 watcher = threading.Thread(
                     target=self._watch, args=(index,), name="shm_ring watcher", daemon=True
@@ -195,7 +201,7 @@ class WorkerGroup:
                 )
                 self._workers[index].stop(grace=0)
                 return self._workers[index].hang_up()
-            self._workers[index].send(None)
+            self._workers[index].send(self._address.name)
 
     def _await_end(self, index: int) -> str:
         """Return how a batcher ended. This ends one whose batch runs for too long."""

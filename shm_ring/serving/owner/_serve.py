@@ -32,6 +32,7 @@ def serve(
     clients: int = 64,
     rows: int | None = None,
     name: str | None = None,
+    replace: bool = False,
     max_batch: int | None = None,
     max_wait: float | None = None,
     batch_sizes: Iterable[int] | None = None,
@@ -65,7 +66,9 @@ def serve(
         device: `"auto"` (CUDA if there is one), a device, or a list with one batcher each.
         clients: How many clients can be attached at once.
         rows: If set, each request and reply has a leading axis of 0 to this many rows.
-        name: For `Channel.attach`. The default is a random one.
+        name: For `connect` and `Channel.attach`. The default is a random one.
+        replace: Take `name` from the server that has it, once this one can answer. That server
+            answers what it had, and closes.
         max_batch: The most rows in a batch. The default fits a byte budget.
         max_wait: The longest that a batch waits for more rows. By default it is tuned.
         batch_sizes: Pad each batch up to one of these, and run each once at start-up. This is for
@@ -98,6 +101,8 @@ def serve(
     lanes, most_rows = _checks.seats(clients, rows)
     if name is not None:
         _checks.segment_name(name)
+    elif replace:
+        raise TypeError("replace=True needs name=")
     library = _open.library(backend)
     devices = library.check_devices(device)
     library.check_model(model)
@@ -132,7 +137,7 @@ def serve(
     )
     _check_combination(config)
     configs = [config._replace(index=i, device=each) for i, each in enumerate(devices)]
-    shape = ChannelShape(lanes, most_rows, name)
+    shape = ChannelShape(lanes, most_rows, name, replaces=bool(replace))
     with contextlib.ExitStack() as following:
         if model is not None:
             source = following.enter_context(library.follow(model, devices))

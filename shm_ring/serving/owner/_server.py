@@ -1,9 +1,13 @@
 """The handle that `serve` returns."""
 
+import contextlib
 import os
+import signal
 from typing import TYPE_CHECKING, Any
 
 from ... import _checks, _core
+from ..._errors import Closed
+from ..._process.signals import runs_handlers
 from ..._transport.client import Client
 from ..._transport.handle import NamedHandle
 from ..._transport.segment import CLOSE_TIMEOUT
@@ -12,6 +16,8 @@ from ..._transport.stats import SEAT_STATES, Stats, read_stats
 if TYPE_CHECKING:
     from ._group import WorkerGroup
     from ._update import Sender
+
+_POLL = 0.05
 
 
 class Server(NamedHandle):
@@ -65,6 +71,26 @@ class Server(NamedHandle):
             return self._workers.pids  # which knows of a successor before it has its seat
         seats = map(segment.core.reader, range(segment.info.readers))
         return [seat.pid for seat in seats if SEAT_STATES[seat.state] == "attached"]
+
+    def wait(self) -> None:
+        """Block until SIGTERM or SIGINT, or until the server is replaced or closed. Then close.
+
+        Only the main thread can wait for signals.
+
+        Raises:
+            PeerDied: The server died.
+        """
+        core, received = self._attached().core, []
+        with contextlib.ExitStack() as stack:
+            for number in (signal.SIGTERM, signal.SIGINT) if runs_handlers() else ():
+                earlier = signal.signal(number, lambda number, _: received.append(number))
+                stack.callback(signal.signal, number, earlier or signal.SIG_DFL)
+            # The handlers stay while it closes, so that batchers outlive a signal to the whole job.
+            stack.push(self)
+            with contextlib.suppress(Closed):
+                while not received:
+                    core.check_batchers()
+                    _core.pause(_POLL)
 
     def close(self, *, timeout: float | None = CLOSE_TIMEOUT) -> None:
         """Take no new request, answer those submitted for up to `timeout`, and stop.

@@ -12,6 +12,7 @@ from .._store import Manifest, head_bytes, write_head
 from ..backends._protocol import Library
 from ._group import WorkerGroup
 from ._server import Server
+from ._takeover import NameWatcher, take_name
 
 
 class ChannelShape(NamedTuple):
@@ -19,6 +20,7 @@ class ChannelShape(NamedTuple):
     rows: int = 0  # or 0 for no leading axis
     name: str | None = None
     slots: int = 0  # for each client, or 0 for as many as suit their size
+    replaces: bool = False  # whichever server has the name
 
 
 class DiedInCheck(PeerDied):
@@ -43,6 +45,11 @@ def start_server(
             if config.check_batching and config.makes_up_probes:
                 raise DiedInCheck(*error.args) from error
             raise
+        if shape.name and shape.replaces:
+            take_name(segment, shape.name)
+        workers.serve(segment.name)
+        if shape.name:
+            segment.on_release.append(NameWatcher(segment).stop)
         segment.on_release.append(workers.stop)
         server = Server._on(segment)
         server._is_creator, server._workers = True, workers
@@ -70,7 +77,7 @@ def _create(
     methods = {method.name: (method.request.spec, reply) for method, reply in calls}
     plain = methods.pop("", (None, None))
     return create_channel(
-        shape.name,
+        None if shape.replaces else shape.name,
         [*plain, *(each and each.spec for each in (config.state, config.params))],
         shape.clients,
         shape.rows,
