@@ -34,8 +34,8 @@ SERVING_LAYERS = [
 PUBLIC = """
     Args Batch Batcher Channel Client Closed Consumer Empty Error Full JoinableQueue Latest Misuse
     NoSeat PeerDied Pending Pool ProcessPoolExecutor Producer Queue Ragged RemoteError Ring
-    SegmentError Server SpecError Timeout WorkerDied attach_model collate connect get_context get_include
-    get_sources serve share stats
+    SegmentError Server SpecError Timeout WorkerDied attach_model collate connect get_context
+    get_include get_sources serve share stats
 """
 
 
