@@ -1,12 +1,34 @@
-"""Lock-free rings in shared memory, and batched inference for many actor processes.
+"""Batched inference for many processes, and fast queues, pools and rings in shared memory.
+
+These replace what you have, by a change of one line:
+
+- `share` replaces `model.share_memory()`, and batches the calls of other processes.
+  `attach_model` finds such a model by its name, and `stats` reports on it.
+- `Pool` and `ProcessPoolExecutor` replace the standard ones, and go on when a worker dies.
+- `Queue` and `JoinableQueue` replace those of `multiprocessing`. `get_context` returns a context
+  that has them and `Pool`. `collate` replaces `default_collate` in a `DataLoader` on that context.
+- `vector.VectorEnv` and `vector.make_vec` replace Gymnasium's `AsyncVectorEnv` and `make_vec`.
+  `sb3.VecEnv` replaces Stable-Baselines3's `SubprocVecEnv`.
+
+These are the interfaces underneath:
+
+- `serve` runs one copy of a model for many callers, and returns a `Server`. Callers use a `Client`,
+  from the server or from `connect`, whose `submit` returns a `Pending`. `Args` describes a call
+  with several arguments, and `Ragged` a field whose length varies.
+- `Channel` is a server whose loop you write yourself. Its `Batcher` yields each `Batch`.
+- `Ring` carries records from each `Producer` to one `Consumer`.
+- `Latest` holds one value for any number of readers.
+- `get_include` and `get_sources` give the files that a program in C needs.
 
 >>> with Ring(bytes) as ring:
 ...     ring.producer().put(b"hello")
 ...     ring.consumer().get()
 b'hello'
 
-`Ring` moves records one way, `Channel` carries requests and replies, and `serve` answers a channel
-with a model. Importing this package imports no torch.
+The exceptions derive from `Error`. They are `Empty`, `Full`, `Timeout`, `Closed`, `PeerDied`,
+`WorkerDied`, `RemoteError`, `SpecError`, `NoSeat`, `Misuse` and `SegmentError`.
+
+Importing this package imports neither torch nor Gymnasium.
 """
 
 import sys as _sys

@@ -496,20 +496,30 @@ class Queue(Generic[_T]):
     def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
         """Copy an object into the queue. Raises `Full` if it stays full, or what pickling does."""
 
-    def put_nowait(self, obj: _T) -> None: ...
+    def put_nowait(self, obj: _T) -> None:
+        """The same as `put(obj, False)`."""
+
     def put_many(self, items: Iterable[_T], *, timeout: float | None = None) -> int:
         """Put each item, and return how many went in: fewer than all only if `timeout` passes."""
 
     def get(self, block: bool = True, timeout: float | None = None) -> _T:
         """Remove and return the oldest item. Raises `Empty` if there is none in time."""
 
-    def get_nowait(self) -> _T: ...
+    def get_nowait(self) -> _T:
+        """The same as `get(False)`."""
+
     def get_many(self, count: int, *, timeout: float | None = None) -> list[_T]:
         """Wait for one item, then take up to `count`."""
 
-    def qsize(self) -> int: ...
-    def empty(self) -> bool: ...
-    def full(self) -> bool: ...
+    def qsize(self) -> int:
+        """Return the number of items."""
+
+    def empty(self) -> bool:
+        """Say whether a `get` would wait."""
+
+    def full(self) -> bool:
+        """Say whether a `put` would wait."""
+
     def close(self) -> None:
         """End this object's puts and gets. Other holders carry on."""
 

@@ -8,23 +8,23 @@ class Error(Exception):
 
 
 class Empty(Error, queue.Empty):
-    """The ring stayed empty until the timeout passed."""
+    """There was nothing to get before the timeout passed."""
 
 
 class Full(Error, queue.Full):
-    """The ring stayed full until the timeout passed."""
+    """There was no room to put before the timeout passed."""
 
 
 class Timeout(Error, TimeoutError):
-    """A reply is late."""
+    """A reply, an update, a `join` or a pool's task is late."""
 
 
 class Closed(Error, EOFError):
-    """The stream ended, or this handle was closed."""
+    """The stream or the server has ended, or this handle was closed."""
 
 
 class PeerDied(Error, ConnectionError):
-    """The other side was killed or crashed."""
+    """The other side was killed, crashed, or left its `with` block by an exception."""
 
 
 class RemoteError(Error, RuntimeError):
@@ -32,11 +32,11 @@ class RemoteError(Error, RuntimeError):
 
 
 class SpecError(Error, ValueError):
-    """A record does not fit the example, or can never fit the ring."""
+    """A record, an example or an update does not fit. The message says how."""
 
 
 class NoSeat(Error, RuntimeError):
-    """All seats are taken."""
+    """All seats are taken, as set by `producers=` or `clients=`, or by the one consumer."""
 
 
 class SegmentError(Error, OSError):

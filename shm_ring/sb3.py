@@ -1,4 +1,4 @@
-"""`shm_ring.vector` for Stable-Baselines3: a replacement for `SubprocVecEnv`."""
+"""`shm_ring.vector` for Stable-Baselines3: `VecEnv` replaces `SubprocVecEnv`."""
 
 import multiprocessing
 import operator

@@ -9,6 +9,9 @@ import numpy as np
 def collate(batch: Sequence[Any]) -> Any:
     """`default_collate`, for a `DataLoader` whose `multiprocessing_context` is `get_context()`.
 
+    >>> collate([(np.zeros(2), 0), (np.ones(2), 1)])[1]
+    tensor([0, 1])
+
     torch's moves each batch to a new file in /dev/shm. This gives the same batches, and leaves them
     in ordinary memory, from where a `Queue` copies them much faster.
     """

@@ -70,7 +70,7 @@ class _ForEachOfChunk(NamedTuple):
 
 
 class ProcessPoolExecutor(concurrent.futures.Executor):
-    """`concurrent.futures.ProcessPoolExecutor`, which is faster, and goes on when a worker dies.
+    """A replacement for the standard `ProcessPoolExecutor` that goes on when a worker dies.
 
     >>> with ProcessPoolExecutor(2) as executor:
     ...     executor.submit(pow, 2, 10).result()
@@ -162,7 +162,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         return _flattened(super().map(for_each, chunks, timeout=timeout, **options))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks. The workers end when those that there are have ended."""
+        """Take no more tasks. The workers end once the submitted tasks are done."""
         if engine := self._refuse_more():
             if cancel_futures:  # but not those for which a worker is free, as it may be starting
                 for job in reversed(engine.unfinished_jobs()[engine.capacity :]):

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 
 class Pool:
-    """`multiprocessing.Pool`, which is faster, and goes on when a worker dies.
+    """A replacement for `multiprocessing.Pool` that goes on when a worker dies.
 
     >>> with Pool(2) as pool:
     ...     pool.map(lambda number: number**2, range(4))
@@ -198,7 +198,7 @@ class Pool:
             raise Misuse("this pool belongs to the parent process")
 
     def close(self) -> None:
-        """Take no more tasks. The workers end when those that there are have ended."""
+        """Take no more tasks. The workers end once the submitted tasks are done."""
         if self._state == RUN:
             self._state = CLOSE
             self._engine.close()

@@ -123,7 +123,7 @@ class Batch:
     """Some clients' requests, to be answered once with `reply` or `fail`. `len` counts its rows.
 
     Attributes:
-        inputs: The requests, batch-first. They are lent: the next batch overwrites them.
+        inputs: The requests, batch-first. The next batch overwrites them, so copy what you keep.
     """
 
     __slots__ = ("_batcher", "_lengths", "_rows", "_serial", "inputs")

@@ -16,11 +16,22 @@ from .segment import CLOSE_TIMEOUT, Segment
 
 
 class Client(AsyncCaller, Handle, _core.Client):
-    """Asks a batcher or a server: `reply = client(request, timeout=None)`.
+    """Calls a served model with one request: `reply = client(request, timeout=None)`.
 
-    It comes from `Channel.client`, `Server.client` or `connect`. Threads and asyncio tasks may
-    share it, and have any number of calls open at once. With `state=` or `params=` it has one at a
-    time.
+    >>> import numpy as np
+    >>> from shm_ring import serve
+    >>> with serve(np.square, example=0, backend="numpy") as server:
+    ...     client = server.client()
+    ...     pending = client.submit(3)  # this does not wait
+    ...     int(client(2)), int(pending.result())
+    (4, 9)
+
+    It comes from `Server.client`, `Channel.client` or `connect`, and you can send it to any
+    process. Threads and asyncio tasks may share it, and have any number of calls open at once. With
+    `state=` or `params=` it makes one call at a time.
+
+    A call raises `SpecError` if its request does not fit the example, `RemoteError` if the model
+    raised, `Timeout` if the reply is late, and `Closed` or `PeerDied` if the server has gone.
     """
 
     _remote_method = RemoteMethod

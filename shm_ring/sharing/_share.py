@@ -30,15 +30,16 @@ def share(
     >>> import torch
     >>> model = share(torch.nn.Linear(4, 2))  # was: torch.nn.Linear(4, 2).share_memory()
 
-    Here the module stays what it was. A process that gets it by `fork` or through multiprocessing
-    has a stand-in, whose calls without gradients run on `device` together with the others' calls.
-    A call that cannot be shown to give the same result there runs in its own process.
+    In this process the module stays what it was, and you can train it. A process that gets it by
+    `fork` or through multiprocessing has a stand-in, whose calls without gradients run on `device`
+    together with the others' calls. A call that cannot be shown to give the same result there runs
+    in its own process, and `stats(model)["unserved"]` says why.
 
     Args:
         module: It is returned. If it is on a GPU it stays there, and its weights are mirrored.
         device: Where the batches run. With `"auto"` that is a GPU if there is one. Without one, the
             actors also run their calls themselves while that is measured to be faster.
-        name: For `attach_model`.
+        name: A name by which `attach_model` finds it, from any process.
         cuda_graphs: Replay a captured graph for each batch.
         threads: The batcher's threads on the CPU. By default they are chosen by measuring.
     """

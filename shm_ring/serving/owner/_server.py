@@ -21,7 +21,17 @@ _POLL = 0.05
 
 
 class Server(NamedHandle):
-    """A running model; see `serve`. It pickles, and only its creator's `close()` stops it."""
+    """A running model, as `serve` returns it.
+
+    >>> import numpy as np
+    >>> from shm_ring import serve
+    >>> with serve(np.negative, example=0, backend="numpy") as server:
+    ...     int(server.client()(7)), server.stats()["requests"]
+    (-7, 1)
+
+    You can send it to other processes, which can then make clients and update the weights. It runs
+    until the process that called `serve` closes it or exits.
+    """
 
     _sender: "Sender | None" = None
     _workers: "WorkerGroup | None" = None
@@ -30,7 +40,7 @@ class Server(NamedHandle):
         raise TypeError("a Server comes from serve()")
 
     def client(self) -> Client:
-        """Return a callable that stands in for the model."""
+        """Return a callable that takes one request. You can send it to any process."""
         return Client._on(self._attached())
 
     def update(
