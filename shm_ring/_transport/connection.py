@@ -1,12 +1,14 @@
 """`connect`: a client that follows a name from one server to the next."""
 
 import contextlib
+import contextvars
 import copy
 import errno
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from .. import _checks, _core
 from .._errors import Closed, Error, Misuse, SegmentError, SpecError, Timeout
@@ -18,6 +20,12 @@ from .segment import CLOSE_TIMEOUT, Segment
 
 _T = TypeVar("_T")
 _POLL = 0.02
+
+# This thread's or task's last reply on any connection: that connection's token, and the version.
+# The client that gave the reply is dropped as soon as any thread meets the next server.
+_last_reply: contextvars.ContextVar[tuple[object, int | None]] = contextvars.ContextVar(
+    "shm_ring last reply", default=(None, None)
+)
 
 
 def connect(name: str, *, timeout: float | None = 0) -> Client:
@@ -48,16 +56,25 @@ def connect(name: str, *, timeout: float | None = 0) -> Client:
 
 def _open_segment(name: str) -> Segment | None:
     """Return the channel of this name, if it takes requests."""
+    while found := _attach(name):
+        if found.core.is_open():
+            # With one mapping, all of this process's clients share their seats.
+            return _segment.one_mapping(found)
+        if found.core.has_name():  # or else a successor has just taken it
+            break
+    return None
+
+
+def _attach(name: str) -> Segment | None:
     try:
         found = _segment.attach(name)
-        if found.info.kind != _core.CHANNEL:
-            raise SegmentError(errno.EINVAL, f"{name!r} is not a server or a channel")
-        # With one mapping, all of this process's clients share their seats.
-        return _segment.find(name, found.info.id) if found.core.is_open() else None
     except SegmentError as error:
         if error.errno != errno.ENOENT:
             raise
         return None
+    if found.info.kind != _core.CHANNEL:
+        raise SegmentError(errno.EINVAL, f"{name!r} is not a server or a channel")
+    return found
 
 
 def _layout_of(segment: Segment) -> str:
@@ -100,7 +117,8 @@ class Connection(Client):
     _method_names: tuple[str, ...]
     _first_params: tuple[int, bytes] | None
     _present: Client | None = None
-    _has_state = False  # the server holds some that a reset has not cleared
+    _token: object
+    _calls_in_state = 0  # those since the last reset that have shaped the recurrent state
     _has_lost_state = False
 
     def _find_client(self) -> Client | None:
@@ -120,7 +138,7 @@ class Connection(Client):
         client = Client._on(segment)
         if params := self._present_params():
             client._start_with_params(*params)
-        self._present, self._has_lost_state = client, self._has_state
+        self._present, self._has_lost_state = client, self._calls_in_state > 0
         return client
 
     def _present_params(self) -> tuple[int, bytes] | None:
@@ -162,22 +180,36 @@ class Connection(Client):
                 if not self._can_resend(client):
                     raise
 
-    def _use_state(self, client: Client, method: int) -> None:
-        if method or not client._attached().specs[_core.STATE]:
-            return
+    def _check_state(self) -> None:
         if self._has_lost_state:
             raise Misuse(
                 "the recurrent state is lost, because the server was replaced: call reset() first"
             )
-        self._has_state = True
+
+    def _count_call(self, client: Client, method: int) -> int:
+        """Before a call: return 1 if it adds to the state, to be taken back if it is refused."""
+        if method or not client._attached().specs[_core.STATE]:
+            return 0
+        self._check_state()
+        self._calls_in_state += 1
+        return 1
+
+    def _note_reply(self, client: Client) -> None:
+        _last_reply.set((self._token, client.version))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(0, args, kwargs)
 
     def _call(self, method: int, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
         def attempt(client: Client, timeout: float | None) -> Any:
-            self._use_state(client, method)
-            return client._call(method, args, kwargs | {"timeout": timeout})
+            counted = self._count_call(client, method)
+            try:
+                reply = client._call(method, args, kwargs | {"timeout": timeout})
+            except Closed:
+                self._calls_in_state -= counted
+                raise
+            self._note_reply(client)
+            return reply
 
         return self._follow(attempt, _Deadline(kwargs.get("timeout")))
 
@@ -188,9 +220,15 @@ class Connection(Client):
     async def _acall(
         self, method: int, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float | None
     ) -> Any:
-        def attempt(client: Client, left: float | None) -> Awaitable[Any]:
-            self._use_state(client, method)
-            return _Caller(client, method).acall(*args, timeout=left, **kwargs)
+        async def attempt(client: Client, left: float | None) -> Any:
+            counted = self._count_call(client, method)
+            try:
+                reply = await _Caller(client, method).acall(*args, timeout=left, **kwargs)
+            except Closed:
+                self._calls_in_state -= counted
+                raise
+            self._note_reply(client)
+            return reply
 
         return await self._afollow(attempt, _Deadline(timeout))
 
@@ -200,6 +238,9 @@ class Connection(Client):
     @property
     def version(self) -> int | None:
         """The version of the weights that gave this thread or task its last reply, or None."""
+        token, version = _last_reply.get()
+        if token is self._token:
+            return version
         return self._present.version if self._present else None
 
     def _names_of_methods(self) -> tuple[str, ...]:
@@ -207,20 +248,23 @@ class Connection(Client):
 
     def reset(self, mask: Any = None) -> None:
         if client := self._find_client() or self._present:
-            client.reset(mask)
+            try:
+                client.reset(mask)
+            except Closed:  # the next server starts from the initial state
+                if not self._can_resend(client):
+                    raise
         if mask is None:
-            self._has_state = self._has_lost_state = False
+            self._calls_in_state, self._has_lost_state = 0, False
 
     def set_params(self, params: Any, *, timeout: float | None = None) -> None:
         self._follow(
             lambda client, left: client.set_params(params, timeout=left), _Deadline(timeout)
         )
-        self._has_state = self._has_lost_state = False
+        self._calls_in_state, self._has_lost_state = 0, False
 
     def get_state(self, *, timeout: float | None = None) -> Any:
         def attempt(client: Client, left: float | None) -> Any:
-            if self._has_lost_state:
-                self._use_state(client, 0)
+            self._check_state()
             return client.get_state(timeout=left)
 
         return self._follow(attempt, _Deadline(timeout))
@@ -246,7 +290,7 @@ def _revive(
     name: str, layout: str, methods: tuple[str, ...], params: tuple[int, bytes] | None
 ) -> Connection:
     connection = Connection.__new__(Connection)
-    connection._name, connection._layout = name, layout
+    connection._name, connection._layout, connection._token = name, layout, object()
     connection._method_names, connection._first_params = methods, params
     return connection
 
@@ -256,15 +300,23 @@ def _is_open(client: Client) -> bool:
     return segment is not None and segment.core.is_open()
 
 
+class _Sent(NamedTuple):
+    client: Client
+    pending: Pending
+
+
 class _ConnectionPending:
-    """Acts as a `Pending`. It keeps a copy of its request, for a successor of the server."""
+    """Acts as a `Pending`. It keeps a copy of its request, for a successor of the server.
+
+    Several threads or tasks may wait for it. The first to find the successor sends it again.
+    """
 
     def __init__(
         self, connection: Connection, method: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._connection, self._method = connection, method
         self._request: Any = args, kwargs
-        self._client: Client | None = None
+        self._counted = 0  # see Connection._count_call
         connection._follow(self._send, _Deadline(kwargs.get("timeout")))
         try:
             self._request = copy.deepcopy(self._request)
@@ -273,28 +325,44 @@ class _ConnectionPending:
 
     def _send(self, client: Client, timeout: float | None) -> None:
         args, kwargs = self._request
-        self._connection._use_state(client, self._method)
-        self._pending = client._submit(Pending, self._method, args, kwargs | {"timeout": timeout})
-        self._client = client
+        self._counted = self._connection._count_call(client, self._method)
+        try:
+            pending = client._submit(Pending, self._method, args, kwargs | {"timeout": timeout})
+        except Closed:
+            self._uncount()
+            raise
+        self._sent = _Sent(client, pending)
 
-    def _can_resend(self) -> bool:
-        assert self._client
-        return self._request is not None and self._connection._can_resend(self._client)
+    def _uncount(self) -> None:
+        self._connection._calls_in_state -= self._counted
+        self._counted = 0
+
+    def _resend(self, unanswered: _Sent, client: Client, timeout: float | None) -> None:
+        if self._sent is unanswered:
+            self._send(client, timeout)
+
+    def _can_resend(self, unanswered: _Sent) -> bool:
+        return self._request is not None and self._connection._can_resend(unanswered.client)
 
     def result(self, *, timeout: float | None = None) -> Any:
         """Wait for the reply. After a `Timeout` it may be tried again."""
         deadline = _Deadline(timeout)
         while True:
+            sent = self._sent
             try:
-                return self._pending.result(timeout=deadline.left())
+                reply = sent.pending.result(timeout=deadline.left())
             except Closed:
-                if not self._can_resend():
+                if not self._can_resend(sent):
                     raise
-            self._connection._follow(self._send, deadline)
+            else:
+                self._connection._note_reply(sent.client)
+                return reply
+            self._uncount()
+            self._connection._follow(functools.partial(self._resend, sent), deadline)
 
     def done(self) -> bool:
         """Say whether `result()` would return or raise without waiting."""
-        if not self._pending.done():
+        if not self._sent.pending.done():
             return False
         try:
             self.result(timeout=0)
@@ -306,16 +374,21 @@ class _ConnectionPending:
         return self._await().__await__()
 
     async def _await(self) -> Any:
-        async def send(client: Client, _: float | None) -> None:
-            self._send(client, None)
+        async def resend(unanswered: _Sent, client: Client, _: float | None) -> None:
+            self._resend(unanswered, client, None)
 
         while True:
+            sent = self._sent
             try:
-                return await self._pending
+                reply = await sent.pending
             except Closed:
-                if not self._can_resend():
+                if not self._can_resend(sent):
                     raise
-            await self._connection._afollow(send, _Deadline(None))
+            else:
+                self._connection._note_reply(sent.client)
+                return reply
+            self._uncount()
+            await self._connection._afollow(functools.partial(resend, sent), _Deadline(None))
 
     def __reduce__(self) -> NoReturn:
-        self._pending.__reduce__()
+        self._sent.pending.__reduce__()

@@ -307,6 +307,12 @@ def attach_to(handle_name: str, name: str, timeout: float | None) -> Segment:
     return segment
 
 
+def one_mapping(segment: Segment) -> Segment:
+    """Return the mapping of this segment that the process shares, which may be this one."""
+    ref = _mapped.get(segment.info.id)
+    return (ref and ref()) or _share(segment)
+
+
 def find(name: str, identity: int) -> Segment:
     """Return this very segment, and share its mapping within the process."""
     if (ref := _mapped.get(identity)) and (segment := ref()):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import os
 import pickle
 import signal
 import subprocess
@@ -24,8 +25,9 @@ from shm_ring import (
     Timeout,
     connect,
 )
+from shm_ring._transport import segment
 
-from support import PATIENCE, python, segments, unique_name, wait_until
+from support import PATIENCE, python, running, segments, succeeds, unique_name, wait_until
 
 
 class Adder:
@@ -159,6 +161,89 @@ def test_params_follow_a_takeover_and_lost_state_is_never_silent(name, deploy):
         client(1)
     client.reset()
     assert client(1) == 10
+
+
+def test_connect_finds_a_server_though_the_name_changes_hands_as_it_looks(
+    name, deploy, monkeypatch
+):
+    attach = segment.attach
+
+    def attach_and_deploy(*args):
+        monkeypatch.undo()
+        found = attach(*args)
+        deploy(Adder(2))
+        return found
+
+    deploy(Adder(1))
+    monkeypatch.setattr(segment, "attach", attach_and_deploy)
+    assert connect(name)(0) == 2
+
+
+def test_all_who_await_one_request_get_the_successors_reply(name, deploy):
+    async def reply_to(pending):
+        return await pending
+
+    async def await_thrice(pending):
+        tasks = [asyncio.create_task(reply_to(pending)) for _ in range(3)]
+        await asyncio.sleep(0.01)
+        old.close(timeout=0)
+        await asyncio.sleep(0.05)
+        new = deploy(Adder(10))
+        return await asyncio.gather(*tasks), new.stats()["requests"]
+
+    old, client = deploy(Adder(1, 0.2), max_batch=1), connect(name)
+    unanswered = [client.submit(i) for i in range(3)][-1]
+    assert asyncio.run(await_thrice(unanswered)) == ([12, 12, 12], 1)
+
+
+def test_the_version_of_a_reply_outlasts_another_threads_move_to_the_successor(name, deploy):
+    deploy(Adder(1))
+    client = connect(name)
+    assert client.version is None and client(0) == 1
+    deploy(Adder(2))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(client, 0).result() == 2
+    assert client.version == 0
+
+
+def test_a_client_with_no_state_yet_has_none_to_lose(name, deploy):
+    def model(x, state):
+        time.sleep(0.3 * (x == -1).any())
+        return state + x, state + x
+
+    old, client, idle = deploy(model, state=0, max_batch=1), connect(name), connect(name)
+    idle.reset()
+    old.client().submit(-1)
+    time.sleep(0.05)
+    unanswered = client.submit(5)
+    old.close(timeout=0)
+    idle.reset()
+    deploy(model, state=0)
+    assert (unanswered.result(), client(1), idle(1)) == (5, 6, 1)
+
+
+def test_a_replaced_server_whose_batcher_dies_leaves_its_calls_to_the_successor(name, deploy):
+    old = deploy(lambda x: time.sleep(x.max()) or x, in_process=False, restart=True)
+    pending = connect(name).submit(1000)
+    deploy(Adder(1))
+    os.kill(old.pids[0], signal.SIGKILL)
+    assert pending.result() == 1001
+    old.wait()
+
+
+def test_a_fork_follows_the_name_apart_from_its_parent(name, deploy):
+    def child():
+        while client(0) != 2:
+            time.sleep(0.005)
+        client.close()
+
+    deploy(Adder(1, 0.01))
+    client = connect(name)
+    pending = client.submit(0)
+    with running(child) as process:
+        deploy(Adder(2))
+        assert succeeds(process)
+    assert (pending.result(), client(0)) == (1, 2)
 
 
 MODEL_PROCESS = """

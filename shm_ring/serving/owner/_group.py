@@ -18,6 +18,7 @@ from ..._transport.stats import good_batches
 from .._config import ChannelAddress, ModelSignature, WorkerConfig
 from ..backends._protocol import Library
 from ..batcher._main import main
+from ._takeover import is_replaced
 from ._threads import ThreadWorker
 
 _MOST_DEATHS = 5
@@ -184,6 +185,8 @@ class WorkerGroup:
             deaths.forget_if_server_worked(segment)
             deaths.count += 1
             while True:
+                if is_replaced(segment):  # clients from `connect` take their calls to the new one
+                    return segment.core.finish()
                 try:
                     start = self._replace(index)
                 except (Error, OSError, ValueError) as error:

@@ -43,6 +43,14 @@ def _find_predecessor(name: str) -> Segment | None:
     return None
 
 
+def is_replaced(segment: Segment) -> bool:
+    """A server whose file was only deleted goes on, for the clients that it has."""
+    core, path = segment.core, _segment.path_of(segment.name)
+    if core.has_name():
+        return False
+    return (os.path.exists(path) or not core.is_open()) and not core.status().finished
+
+
 class NameWatcher:
     """Finishes a server whose name has been taken, once it has answered what it had."""
 
@@ -56,16 +64,9 @@ class NameWatcher:
         if self._thread is not threading.current_thread():
             self._thread.join(1)
 
-    def _is_replaced(self) -> bool:
-        """A server whose file was only deleted goes on, for the clients that it has."""
-        core, path = self._segment.core, _segment.path_of(self._segment.name)
-        if core.has_name():
-            return False
-        return (os.path.exists(path) or not core.is_open()) and not core.status().finished
-
     def _watch(self) -> None:
         while not self._stop.wait(_POLL):
-            if self._is_replaced():
+            if is_replaced(self._segment):
                 _logger.info("another server has taken the name %r", self._segment.name)
                 self._segment.drain(_DRAINING_TIME)
                 self._segment.core.finish()
