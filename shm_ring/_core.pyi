@@ -155,6 +155,12 @@ def tie_to_owner(pid: int, link: int, mark: int, signals: bytes, /) -> None:
     """End this process when the link closes, and survive those signals if the owner would."""
 
 def unlink_with_owner(segment: Segment, /) -> None: ...
+def pack_object(value: object, /) -> tuple[bytes | list[Any], int]:
+    """Pickle a reply as `Batcher._scatter_fields` takes it: its pieces, and their size."""
+
+def unpack_object(pieces: bytes | list[Any], /) -> Any:
+    """Unpickle a request as `Batcher._gathered` gives it."""
+
 def drain_channel(segment: Segment, /) -> bool:
     """Make the channel take no new request, and say whether it has answered all that it can."""
 

@@ -118,8 +118,9 @@ void sr_batcher_scatter(struct sr_batcher *b, struct sr_batch *batch, char *cons
     int64_t began = sr_os_now(), took = began - batch->left_at;
     uint64_t first = 0;
     for (struct sr_request *request = batch->members.first; request; request = request->next) {
-        sr_payload_pack(record, request->slot + g->reply_at, sr_request_extent(request), columns,
-                        first, batch->length);
+        if (!record->is_object)
+            sr_payload_pack(record, request->slot + g->reply_at, sr_request_extent(request),
+                            columns, first, batch->length);
         first += request->head.rows;
     }
     sr_tuner_observe(&b->tuner, batch->members.count, took, began);
@@ -144,6 +145,14 @@ void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *t
     }
     end_batch(b);
     sr_answer_error(b, &batch->members, text, size);
+}
+
+void sr_batcher_fail_one(struct sr_batcher *b, struct sr_batch *batch, struct sr_request *previous,
+                         const char *text)
+{
+    struct sr_requests alone = {0};
+    sr_requests_push(&alone, sr_requests_remove(&batch->members, previous));
+    sr_answer_error(b, &alone, text, strlen(text));
 }
 
 bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch)

@@ -73,6 +73,7 @@ static bool has_calls(const struct sr_batcher *b) { return b->calls.first && !is
 static bool has_work(struct sr_batcher *b)
 {
     b->now = sr_os_now();
+    sr_intake_free_orphaned_objects(b);
     uint32_t expected = sr_intake_scan(b, b->now - SR_ACTIVE_TIME - max_wait(b));
     b->due = b->calls.first && (b->calls.rows >= b->settings.max_batch || has_quorum(b, expected) ||
                                 b->now - b->first_noticed >= max_wait(b));

@@ -41,10 +41,15 @@ void sr_batcher_choose(struct sr_batcher *b, struct sr_batch *batch);
 void sr_batcher_gather(struct sr_batcher *b, struct sr_batch *batch, char *const *columns);
 
 /* Each answers every request of the batch, and empties it. Of the time since the gather, the
- * counters put `copy_time` down to a device's copies and the rest to the model. */
+ * counters put `copy_time` down to a device's copies and the rest to the model. Replies that are
+ * objects have been written already, and need no columns. */
 void sr_batcher_scatter(struct sr_batcher *b, struct sr_batch *batch, char *const *columns,
                         int64_t copy_time);
 void sr_batcher_fail(struct sr_batcher *b, struct sr_batch *batch, const char *text, size_t size);
+
+/* Fails only the member after `previous`, or the first if that is NULL, and takes it out. */
+void sr_batcher_fail_one(struct sr_batcher *b, struct sr_batch *batch, struct sr_request *previous,
+                         const char *text);
 
 /* Gives a batch of several requests back, as two halves that are chosen next. */
 bool sr_batcher_split(struct sr_batcher *b, struct sr_batch *batch);

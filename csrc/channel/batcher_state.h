@@ -23,7 +23,7 @@ struct sr_batcher {
     uint32_t epoch;
     struct sr_requests calls, reruns;
     struct sr_requests controls; /* a control request is any operation but SR_CALL */
-    int64_t first_noticed, now, last_batch_at;
+    int64_t first_noticed, now, last_batch_at, tidied_at;
     int64_t earliest_deadline; /* none in `calls` is earlier */
     uint64_t most_rows;        /* of the batch that is due */
     uint32_t lanes, opened;

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "overflow.h"
+
 enum { NO_SLOT = SR_MAX_SLOTS };
 
 static char *slot_at(const struct sr_client *c, uint32_t slot)
@@ -13,6 +15,21 @@ static char *slot_at(const struct sr_client *c, uint32_t slot)
 static void set_state(struct sr_call *call, enum sr_call_state state)
 {
     atomic_store_explicit(&call->state, state, memory_order_relaxed);
+}
+
+static struct sr_area area_of(const struct sr_client *c, uint32_t slot, enum sr_side side)
+{
+    return (struct sr_area){c->endpoint.segment, c->endpoint.place.index, slot, side};
+}
+
+/* Frees the areas of a slot that the client has back. */
+static void free_overflow(struct sr_client *c, uint32_t slot, bool may_have_reply)
+{
+    if (c->overflowed[slot / 64] & sr_bit(slot))
+        sr_overflow_free(area_of(c, slot, SR_REQUEST));
+    c->overflowed[slot / 64] &= ~sr_bit(slot);
+    if (may_have_reply && c->geometry->has_objects)
+        sr_overflow_free(area_of(c, slot, SR_REPLY));
 }
 
 static void ring(struct sr_client *c)
@@ -56,6 +73,28 @@ static void dispose(struct sr_endpoint *endpoint)
         sr_room_free(&c->room);
 }
 
+static bool has_abandoned(const struct sr_client *c)
+{
+    for (uint32_t word = 0; word < c->geometry->slot_words; word++)
+        if (c->abandoned[word])
+            return true;
+    return false;
+}
+
+/* Those of its requests that are still open are freed when they have been answered. */
+static void free_last_holders_objects(struct sr_client *c)
+{
+    if (!has_abandoned(c)) {
+        sr_overflow_free_lane(c->endpoint.segment, c->endpoint.place.index);
+        return;
+    }
+    for (uint32_t slot = 0; slot < c->geometry->slots; slot++) {
+        c->overflowed[slot / 64] |= sr_bit(slot);
+        if (!(c->abandoned[slot / 64] & sr_bit(slot)))
+            free_overflow(c, slot, true);
+    }
+}
+
 static int take_seat(const struct sr_segment *segment, struct sr_place place,
                      struct sr_endpoint **endpoint)
 {
@@ -87,6 +126,8 @@ static int take_seat(const struct sr_segment *segment, struct sr_place place,
     }
     if (sr_open_slots(c->block))
         ring(c); /* the last holder may have died before it could */
+    if (g->has_objects)
+        free_last_holders_objects(c);
     return SHM_RING_OK;
 }
 
@@ -129,12 +170,21 @@ bool sr_client_is_behind(const struct sr_client *c)
     return c->geometry->stateful && !c->calls && c->abandoned[0] & sr_client_open(c, 0);
 }
 
-static uint32_t take_free_slot(struct sr_client *c, struct sr_need need)
+static void take_back_abandoned(struct sr_client *c)
 {
     for (uint32_t word = 0; word < c->geometry->slot_words; word++) {
         uint64_t done = c->abandoned[word] ? c->abandoned[word] & ~sr_client_open(c, word) : 0;
         c->abandoned[word] &= ~done;
         c->taken[word] &= ~done;
+        while (done && c->geometry->has_objects)
+            free_overflow(c, word * 64 + sr_pop_bit(&done), true);
+    }
+}
+
+static uint32_t take_free_slot(struct sr_client *c, struct sr_need need)
+{
+    take_back_abandoned(c);
+    for (uint32_t word = 0; word < c->geometry->slot_words; word++) {
         uint64_t vacant = ~c->taken[word];
         if (!vacant)
             continue;
@@ -154,16 +204,71 @@ static void vacate(struct sr_client *c, uint32_t slot, bool answered)
 {
     c->call_in[slot] = NULL;
     c->may_ask_again[slot / 64] &= ~sr_bit(slot);
-    if (answered)
+    if (answered) {
         c->taken[slot / 64] &= ~sr_bit(slot);
-    else
+        free_overflow(c, slot, false);
+    } else {
         c->abandoned[slot / 64] |= sr_bit(slot);
+    }
 }
 
 static uint64_t reply_bytes(const struct sr_geometry *g, const struct sr_request_head *head)
 {
     const struct sr_record *record = &g->records[sr_reply_side(head)];
+    if (record->is_object)
+        return sr_object_room(record);
     return sr_payload_offset(record, (struct sr_extent){head->rows, head->length}, record->count);
+}
+
+/* Gives the call a reply in private memory, and returns where its payload goes; or NULL. */
+static char *make_reply(struct sr_call *call, struct sr_reply_head head, uint64_t size)
+{
+    if (!(call->moved = malloc(sizeof head + size)))
+        return NULL;
+    memcpy(call->moved, &head, sizeof head);
+    return call->moved + sizeof head;
+}
+
+/* Makes the core's last error the call's reply. */
+static bool make_error_reply(struct sr_call *call, struct sr_reply_head head)
+{
+    head.error_bytes = (uint32_t)strlen(sr_error_text());
+    char *text = make_reply(call, head, head.error_bytes);
+    if (text)
+        memcpy(text, sr_error_text(), head.error_bytes);
+    return text;
+}
+
+/* Returns the size of a reply that lies in the slot's area, or else 0. */
+static uint64_t overflow_of_reply(const struct sr_client *c, const struct sr_call *call,
+                                  const struct sr_reply_head *head)
+{
+    const struct sr_record *record = &c->geometry->records[sr_reply_side(&call->head)];
+    if (!record->is_object || head->error_bytes || head->passed_over || head->state_lost)
+        return 0;
+    uint64_t size = sr_object_size(slot_at(c, call->slot) + c->geometry->reply_at);
+    return sr_object_fits(record, size) ? 0 : size;
+}
+
+static bool copy_overflow(struct sr_client *c, struct sr_call *call, struct sr_reply_head head,
+                          uint64_t size)
+{
+    struct sr_area area = area_of(c, call->slot, SR_REPLY);
+    char *base, *payload = NULL;
+    if (!sr_overflow_map_to_read(area, size, &base)) {
+        if ((payload = make_reply(call, head, SR_OBJECT_HEAD + size))) {
+            memcpy(payload, &size, SR_OBJECT_HEAD);
+            memcpy(payload + SR_OBJECT_HEAD, base, size);
+            call->object_bytes = size;
+        } else {
+            sr_fail_segment(ENOMEM, "this process has no memory for the reply");
+        }
+        sr_os_unmap(base, size);
+    }
+    if (!payload && !make_error_reply(call, head))
+        return false;
+    sr_overflow_free(area);
+    return true;
 }
 
 /* The copy is as long as its own head says, whatever happens to the slot's meanwhile. */
@@ -173,10 +278,11 @@ static bool move_reply(struct sr_client *c, struct sr_call *call)
     struct sr_reply_head head = *(const volatile struct sr_reply_head *)from;
     uint64_t size = head.error_bytes ? sr_min(head.error_bytes, SR_ERROR_BYTES)
                                      : reply_bytes(c->geometry, &call->head);
-    if (!(call->moved = malloc(sizeof head + size)))
+    uint64_t overflow = overflow_of_reply(c, call, &head);
+    if (overflow ? !copy_overflow(c, call, head, overflow) : !make_reply(call, head, size))
         return false;
-    memcpy(call->moved, &head, sizeof head);
-    memcpy(call->moved + sizeof head, from + sizeof head, size);
+    if (!overflow)
+        memcpy(call->moved + sizeof head, from + sizeof head, size);
     set_state(call, SR_CALL_MOVED);
     vacate(c, call->slot, true);
     return true;
@@ -277,13 +383,66 @@ static struct sr_queued *next_to_leave(struct sr_client *c)
     return queued ? queued : c->first_queued;
 }
 
+/* Returns SHM_RING_OK, an error, or SHM_RING_TIMEOUT if the request is to wait until this seat's
+ * other requests have given their memory back. */
+static int write_overflow(struct sr_client *c, uint32_t slot, const struct sr_queued *queued)
+{
+    bool has_others = false;
+    for (uint32_t word = 0; word < c->geometry->slot_words; word++)
+        has_others |= (c->overflowed[word] & sr_client_open(c, word)) != 0;
+    if (has_others && !sr_room_can_spare(&c->room, 2 * queued->overflow))
+        return SHM_RING_TIMEOUT;
+    char *base;
+    int status = sr_overflow_map_to_write(area_of(c, slot, SR_REQUEST), queued->overflow, &base);
+    if (status)
+        return status;
+    memcpy(base, queued->slot + queued->need.request, queued->overflow);
+    sr_os_unmap(base, queued->overflow);
+    c->overflowed[slot / 64] |= sr_bit(slot);
+    return SHM_RING_OK;
+}
+
+/* Large objects that have been answered need not wait for their callers to give up their memory. */
+static void move_overflowed_replies(struct sr_client *c)
+{
+    for (uint32_t word = 0; word < c->geometry->slot_words; word++)
+        for (uint64_t answered = c->overflowed[word] & ~sr_client_open(c, word); answered;) {
+            struct sr_call *call = c->call_in[word * 64 + sr_pop_bit(&answered)];
+            if (call && !call->readers)
+                move_reply(c, call);
+        }
+}
+
+/* Answers a request that cannot be sent with the core's last error. */
+static bool refuse(struct sr_client *c, struct sr_queued *queued)
+{
+    struct sr_call *call = queued->call;
+    if (call) {
+        if (!make_error_reply(call, (struct sr_reply_head){.epoch = c->flags.epoch}))
+            return false;
+        call->queued = NULL;
+        set_state(call, SR_CALL_MOVED);
+    }
+    unqueue(c, queued);
+    return true;
+}
+
 static void stage_queued(struct sr_client *c)
 {
     while (c->first_queued) {
         struct sr_queued *queued = next_to_leave(c);
+        if (queued->overflow)
+            move_overflowed_replies(c);
         uint32_t slot = take_slot(c, queued->need);
         if (slot == NO_SLOT)
             return;
+        int status = queued->overflow ? write_overflow(c, slot, queued) : SHM_RING_OK;
+        if (status) {
+            vacate(c, slot, true);
+            if (status == SHM_RING_TIMEOUT || !refuse(c, queued))
+                return;
+            continue;
+        }
         memcpy(slot_at(c, slot), queued->slot, queued->need.request);
         stage(c, slot, queued->call, queued->sharer);
         unqueue(c, queued);
@@ -335,15 +494,23 @@ void sr_client_publish(struct sr_client *c)
 
 void sr_client_publish_later(struct sr_client *c) { set_backlog(c, true); }
 
-/* Gives the call a slot, or else private memory in which to wait for one. */
+/* Gives the call a slot, or else private memory in which to wait for one. An object that no slot
+ * has room for always starts in private memory, as it goes on to the area of the slot that it gets.
+ */
 static int find_place(struct sr_client *c, struct sr_call *call, uint64_t size)
 {
     const struct sr_geometry *g = c->geometry;
+    const struct sr_record *record = sr_request_record(g, call->head.method);
+    uint64_t overflow = 0;
+    if (record->is_object && size > sr_object_room(record)) {
+        overflow = size - SR_OBJECT_HEAD;
+        size = SR_OBJECT_HEAD;
+    }
     struct sr_need need = {
         .request = g->request_at + (call->head.operation == SR_CALL ? size : 0),
         .reply = sizeof(struct sr_reply_head) + sr_max(reply_bytes(g, &call->head), SR_ERROR_BYTES),
     };
-    call->slot = c->first_queued ? NO_SLOT : take_slot(c, need);
+    call->slot = c->first_queued || overflow ? NO_SLOT : take_slot(c, need);
     if (call->slot != NO_SLOT) {
         call->request = slot_at(c, call->slot) + g->request_at;
         return SHM_RING_OK;
@@ -351,9 +518,9 @@ static int find_place(struct sr_client *c, struct sr_call *call, uint64_t size)
     int status = sr_room_guarantee(&c->room, need);
     if (status)
         return status;
-    if (!(call->queued = malloc(sizeof *call->queued + need.request)))
+    if (!(call->queued = malloc(sizeof *call->queued + need.request + overflow)))
         return sr_fail_segment(ENOMEM, "out of memory");
-    *call->queued = (struct sr_queued){.call = call, .need = need};
+    *call->queued = (struct sr_queued){.call = call, .need = need, .overflow = overflow};
     call->request = call->queued->slot + g->request_at;
     return SHM_RING_OK;
 }
@@ -400,8 +567,28 @@ void sr_call_send(struct sr_client *c, struct sr_call *call)
     set_backlog(c, true);
 }
 
+/* Brings a reply that is an object into one piece, and notes how large it can be. */
+static int fetch_object(struct sr_client *c, struct sr_call *call)
+{
+    const struct sr_record *record = &c->geometry->records[sr_reply_side(&call->head)];
+    if (!record->is_object)
+        return SHM_RING_OK;
+    if (!call->moved && !call->readers) {
+        const char *at = slot_at(c, call->slot) + c->geometry->reply_head_at;
+        struct sr_reply_head head = *(const volatile struct sr_reply_head *)at;
+        if (overflow_of_reply(c, call, &head) && !move_reply(c, call))
+            return sr_fail_segment(ENOMEM, "out of memory");
+    }
+    if (!call->object_bytes)
+        call->object_bytes = sr_object_room(record) - SR_OBJECT_HEAD;
+    return SHM_RING_OK;
+}
+
 int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **reply)
 {
+    int status = c->geometry->has_objects ? fetch_object(c, call) : SHM_RING_OK;
+    if (status)
+        return status;
     const char *at =
         call->moved ? call->moved : slot_at(c, call->slot) + c->geometry->reply_head_at;
     struct sr_reply_head head = *(const volatile struct sr_reply_head *)at;
@@ -414,7 +601,7 @@ int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **repl
                        c->endpoint.segment->name);
     bool settles = !call->collected && sr_has_flags(c->geometry, &call->head);
     call->collected = true;
-    int status = settles ? sr_flags_settle(&c->flags, &call->head, &head) : SHM_RING_OK;
+    status = settles ? sr_flags_settle(&c->flags, &call->head, &head) : SHM_RING_OK;
     if (status)
         return status;
     if (head.error_bytes)
@@ -462,6 +649,8 @@ void sr_call_end(struct sr_client *c, struct sr_call *call, bool deliver)
         unqueue(c, call->queued);
     else if (state != SR_CALL_MOVED && !call->queued)
         vacate(c, call->slot, !was_sent || call->collected);
+    if (c->geometry->has_objects)
+        take_back_abandoned(c);
     if (was_sent && call->sharer)
         sr_sharers_end_call(&c->sharers, call->sharer, call->collected);
     sr_call_forget(call);

@@ -38,12 +38,14 @@ struct sr_call {
     uint32_t slot;
     struct sr_queued *queued;
     char *moved;
-    uint32_t readers; /* who are reading its reply where it lies */
+    uint64_t object_bytes; /* the most that a reply which is an object can have, once collected */
+    uint32_t readers;      /* who are reading its reply where it lies */
     bool collected;
     bool passed_over; /* the batcher has said that it would be late */
 
-    /* The caller may set these two before it sends the call. */
+    /* The caller may set these three before it sends the call. */
     struct sr_sharer *sharer;
+    void *held;    /* anything that it keeps for the request; the core never reads it */
     bool blocking; /* a thread waits for it, and will probably ask again */
 
     bool reply_lost; /* the caller sets it, if it collected the reply and could not pass it on */
@@ -57,6 +59,7 @@ struct sr_queued {
     struct sr_sharer *owner; /* the same sharer, until it leaves */
     bool early;              /* it was put ahead of other sharers' requests */
     struct sr_need need;
+    uint64_t overflow; /* the bytes of an object that no slot has room for; they follow `need` */
     _Alignas(16) char slot[]; /* the start of one */
 };
 
@@ -73,6 +76,7 @@ struct sr_client {
     uint64_t taken[SR_SLOT_WORDS];
     uint64_t abandoned[SR_SLOT_WORDS]; /* taken, until an answer that nobody wants has come */
     uint64_t withdrawn[SR_SLOT_WORDS];
+    uint64_t overflowed[SR_SLOT_WORDS];    /* its request may have; see overflow.h */
     uint64_t may_ask_again[SR_SLOT_WORDS]; /* its caller may, once it has the reply */
     uint32_t staged, calls;
     bool backlog; /* as in the lane's block */

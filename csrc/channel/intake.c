@@ -1,6 +1,9 @@
 #include "intake.h"
 
 #include "answer.h"
+#include "overflow.h"
+
+#define TIDYING_PAUSE (500 * SR_MS)
 
 static struct sr_requests list_of(struct sr_request *request)
 {
@@ -237,6 +240,19 @@ void sr_intake_forget_leavers(struct sr_batcher *b)
         }
 }
 
+void sr_intake_free_orphaned_objects(struct sr_batcher *b)
+{
+    const struct sr_segment *segment = b->endpoint.segment;
+    if (!b->geometry->has_objects || b->now - b->tidied_at < TIDYING_PAUSE)
+        return;
+    b->tidied_at = b->now;
+    for (struct sr_caller *caller = b->callers; caller < b->callers + b->opened; caller++) {
+        uint32_t taken = sr_seat_read(segment, (struct sr_place){.index = caller->index}).taken;
+        if (taken != caller->tidied && sr_overflow_free_if_orphaned(segment, caller->index))
+            caller->tidied = taken;
+    }
+}
+
 bool sr_batcher_inherit(struct sr_batcher *b)
 {
     static const char FATAL[] = "the batcher died on this request: it was restarted, ran the "
@@ -248,6 +264,9 @@ bool sr_batcher_inherit(struct sr_batcher *b)
         for (struct sr_requests found = notice(b, caller); found.first;) {
             struct sr_request *request = sr_requests_pop(&found);
             request->inherited = true;
+            if (b->geometry->has_objects) /* the last batcher may have begun a reply */
+                sr_overflow_free(
+                    (struct sr_area){b->endpoint.segment, caller->index, request->index, SR_REPLY});
             if (request->head.progress == SR_RERUN_ALONE)
                 sr_requests_push(&guilty, request);
             else

@@ -11,6 +11,9 @@ uint32_t sr_intake_scan(struct sr_batcher *b, int64_t active_since);
 /* Expects nothing more from clients that have left. */
 void sr_intake_forget_leavers(struct sr_batcher *b);
 
+/* Now and then, frees the large objects of clients that have gone. */
+void sr_intake_free_orphaned_objects(struct sr_batcher *b);
+
 /* For a successor, before its first wait: the open requests will run one by one. One that the last
  * batcher was running so is failed instead, and then this returns true. */
 bool sr_batcher_inherit(struct sr_batcher *b);

@@ -13,6 +13,7 @@ struct sr_caller {
     uint64_t withdrawn[SR_SLOT_WORDS]; /* of the open ones, as far as it has seen */
     int64_t answered_at;
     uint32_t index;
+    uint32_t tidied;    /* how often its seat had been taken when its areas were last freed */
     uint32_t open;      /* requests that were noticed, and not yet answered */
     bool params_missed; /* any that lie in its lane are yet to be loaded */
 };

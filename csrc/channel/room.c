@@ -1,5 +1,7 @@
 #include "room.h"
 
+#include "overflow.h"
+
 /* A client can do without more slots, so it leaves this much of /dev/shm to those who cannot. */
 #define RESERVE_BYTES (UINT64_C(16) << 20)
 #define GROWTH_PAUSE (1000 * SR_MS)
@@ -39,8 +41,10 @@ static void empty_lane(const struct sr_segment *segment, uint32_t lane)
 {
     const struct sr_geometry *g = &segment->geometry;
     struct sr_place batcher = {.reader = true, .index = lane % g->plan.readers};
-    if (!sr_open_slots(sr_segment_block(segment, lane)) || !sr_seat_is_held(segment, batcher))
-        sr_os_deallocate(segment->fd, lane_at(g, lane), g->lane_bytes);
+    if (sr_open_slots(sr_segment_block(segment, lane)) && sr_seat_is_held(segment, batcher))
+        return;
+    sr_os_deallocate(segment->fd, lane_at(g, lane), g->lane_bytes);
+    sr_overflow_free_lane(segment, lane);
 }
 
 int sr_room_enter(struct sr_room *room)
@@ -77,7 +81,7 @@ static void empty_weights(const struct sr_segment *segment)
     if (sr_os_facts(segment->fd, &facts) || facts.size <= start ||
         sr_os_lock(segment->fd, SR_LOCK_UPDATE, &lock))
         return;
-    sr_os_deallocate(segment->fd, start, facts.size - start);
+    sr_os_deallocate(segment->fd, start, sr_min(facts.size, SR_OVERFLOW_AT) - start);
     sr_os_unlock(&lock);
 }
 
@@ -163,6 +167,11 @@ static bool fits(const struct sr_room *room, uint32_t slot, struct sr_need need)
     return need.request <= room->held[slot].request && need.reply <= room->held[slot].reply;
 }
 
+bool sr_room_can_spare(const struct sr_room *room, uint64_t bytes)
+{
+    return sr_os_free_bytes(room->segment->fd) >= RESERVE_BYTES + bytes;
+}
+
 bool sr_room_fit(struct sr_room *room, uint32_t slot, struct sr_need need, uint32_t sharers,
                  bool may_shrink)
 {
@@ -181,7 +190,7 @@ bool sr_room_fit(struct sr_room *room, uint32_t slot, struct sr_need need, uint3
     if ((!is_small && room->bytes + more > SR_LANE_BUDGET * sr_max(sharers, 1)) ||
         sr_os_now() < room->grow_after)
         return false;
-    if (sr_os_free_bytes(room->segment->fd) >= RESERVE_BYTES + more && !grow(room, slot, need))
+    if (sr_room_can_spare(room, more) && !grow(room, slot, need))
         return true;
     room->grow_after = sr_os_now() + GROWTH_PAUSE;
     return false;

@@ -39,6 +39,9 @@ void sr_room_init(struct sr_room *room, const struct sr_segment *segment, uint32
 int sr_room_enter(struct sr_room *room);
 void sr_room_leave(struct sr_room *room);
 
+/* Whether /dev/shm has so many bytes for a request that could wait instead. */
+bool sr_room_can_spare(const struct sr_room *room, uint64_t bytes);
+
 /* Gives a vacant slot what a request needs, unless that would be greedy. Each client that shares
  * the seat adds to what the lane may take. With `may_shrink`, memory that has lain idle goes back.
  */

@@ -146,6 +146,9 @@ static const char *lay_out_record(struct sr_record *record)
         }
         if (extent > SR_MAX_LANE_BYTES)
             return TOO_LARGE;
+        record->is_object = field->ragged == SR_RAGGED_OBJECT;
+        if (record->is_object && (record->count > 1 || field->max < sizeof(uint64_t)))
+            return "a field is malformed";
         if (field->ragged) {
             if (times(extent, field->max) > SR_MAX_LANE_BYTES)
                 return TOO_LARGE;
@@ -245,12 +248,15 @@ static uint64_t lay_out_lane(struct sr_geometry *g)
     return g->plan.kind == SR_RECORDS ? lay_out_records(g) : lay_out_messages(g);
 }
 
-/* Requests may be ragged. So may the arrays of a reply, which have their request's length. */
+/* Requests may be ragged. So may the arrays of a reply, which have their request's length.
+ * Either may be an object, which has no rows. */
 static bool is_ragged_in_vain(const struct sr_geometry *g, uint32_t side)
 {
     const struct sr_record *record = &g->records[side];
     if (g->plan.kind != SR_CHANNEL || side == SR_STATE || side == SR_PARAMS)
         return record->arrays || record->texts;
+    if (record->is_object)
+        return g->plan.rows;
     if (side % 2 == SR_REQUEST)
         return false;
     const struct sr_record *request = record - 1;
@@ -281,6 +287,7 @@ const char *sr_geometry_finish(struct sr_geometry *g, const struct sr_field *fie
             return wrong;
         if (is_ragged_in_vain(g, side))
             return "a field is ragged where none can be";
+        g->has_objects |= g->records[side].is_object;
         fields += count;
         spans += count;
     }

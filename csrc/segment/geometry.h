@@ -25,10 +25,12 @@ struct sr_record {
     struct sr_span *spans;
     uint32_t arrays, texts; /* how many fields are ragged */
     uint32_t max_length;    /* that all of its ragged arrays allow */
+    bool is_object;         /* it counts as a text too */
 };
 
 struct sr_geometry {
     struct sr_plan plan;
+    bool has_objects; /* some request or reply of the channel is one */
     struct sr_record records[SR_MAX_SIDES];
     uint64_t readers_at, blocks_at, fields_at, text_at, lanes_at, store_at, total;
     uint64_t lane_bytes;

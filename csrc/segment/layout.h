@@ -77,7 +77,14 @@ struct sr_plan {
 _Static_assert(sizeof(struct sr_plan) == offsetof(struct sr_plan, slots) + 4 + 2 * 8,
                "the checksum would read padding, which a copy need not keep");
 
-enum sr_ragged { SR_FIXED, SR_RAGGED_ARRAY, SR_RAGGED_STR, SR_RAGGED_BYTES, SR_RAGGED_KINDS };
+enum sr_ragged {
+    SR_FIXED,
+    SR_RAGGED_ARRAY,
+    SR_RAGGED_STR,
+    SR_RAGGED_BYTES,
+    SR_RAGGED_OBJECT, /* a whole request or reply; see channel/overflow.h */
+    SR_RAGGED_KINDS
+};
 
 /* Of a ragged array, the dtype and shape are one item's. */
 struct sr_field {

@@ -19,7 +19,7 @@ from .._records.convert import Array
 from .instances import find_class, note_class, plain_classes, set_state
 from .interrupts import is_from_handler
 from .references import Descriptor, Reference, Token, claimed_once, kept, received, withdraw
-from .tensors import Buffer, TensorCopier, TensorReducer, allocate, to_array, to_tensor
+from .tensors import Buffer, HostCopier, TensorCopier, TensorReducer, allocate, to_array, to_tensor
 
 tensor_type: type | None = None  # set by the first tensor, so that the next can skip pickle
 
@@ -85,6 +85,12 @@ class _PicklerForMany(Pickler):
         )
 
 
+class _PicklerForCalls(Pickler):
+    """A request is read again after a restart or a takeover, and a late reply is never read."""
+
+    reducer_of_tensors = HostCopier
+
+
 _WITH_DESCRIPTORS = {Token, socket.socket, connection.Connection}
 
 
@@ -126,6 +132,11 @@ def dumps(value: Any, references: list[Reference]) -> bytes | list[Any]:
 def for_many(value: Any) -> Wrapped:
     """Wrap a value that any number of receivers may unpickle."""
     return Wrapped(_PicklerForMany, value)
+
+
+def for_call(value: Any) -> Wrapped:
+    """Wrap a server's request or reply."""
+    return Wrapped(_PicklerForCalls, value)
 
 
 def loads(pieces: bytes | list[Any]) -> Any:

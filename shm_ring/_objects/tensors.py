@@ -240,6 +240,21 @@ class TensorCopier(TensorReducer):
         return pickle.loads, (pickle.dumps(tensor, 5),)
 
 
+class HostCopier(TensorCopier):
+    """Sends only a tensor's values, and from the host, so that the receiver starts no CUDA."""
+
+    def reduce(self, value: Any, standard: Callable[[Any], Any] | None) -> Any:
+        if getattr(value, "requires_grad", False) and not (value.is_leaf and value.is_cpu):
+            return _identity, (value.detach(),)
+        if value.device.type not in ("cpu", "meta"):
+            return _identity, (value.cpu(),)
+        return super().reduce(value, standard)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
 def _rebuild_storage(arrived: list[Any], content: Array, place: Array) -> Any:
     import torch
 

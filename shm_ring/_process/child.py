@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import logging.handlers
+import multiprocessing
 import os
 import resource
 import secrets
@@ -124,7 +125,8 @@ def run_interpreter() -> NoReturn:
     connection, status = Connection(descriptor), 0
     Tie(*tie).fasten(connection)
     try:
-        function, args, descriptors, log_setup = connection.recv()
+        function, args, descriptors, authkey, log_setup = connection.recv()
+        multiprocessing.current_process().authkey = authkey
         for inherited in descriptors:
             os.set_inheritable(inherited, False)
         link = Link(connection)

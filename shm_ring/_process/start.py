@@ -1,6 +1,7 @@
 """The two ways to start a worker. Keep one and use it again, so that a successor starts alike."""
 
 import logging
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -74,7 +75,8 @@ class Interpreter:
 
     That works from a notebook, a daemonic worker, a script with no main guard, and after CUDA has
     started. The worker's function must be importable, and its arguments small. Its log is passed on
-    to the owner, and it exits as soon as its function returns.
+    to the owner, and it exits as soon as its function returns. Like a child of multiprocessing, it
+    has the owner's authkey, without which it could not unpickle a connection or a manager's proxy.
 
     Args:
         descriptors: It has these under the same numbers. Keep them open for its successors.
@@ -107,7 +109,8 @@ class Interpreter:
         known = list(logging.root.manager.loggerDict.values())
         loggers = [logging.root, *(each for each in known if isinstance(each, logging.Logger))]
         levels = {each.name: each.level for each in loggers if each.level or each is logging.root}
-        return *call, self._descriptors, (levels, bool(logging.root.handlers))
+        authkey = bytes(multiprocessing.current_process().authkey)
+        return *call, self._descriptors, authkey, (levels, bool(logging.root.handlers))
 
     def has_ended(self, process: Any) -> bool:
         return process.poll() is not None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # What `Field.ragged` can be, in the order of enum sr_ragged.
-RAGGED_KINDS = (None, "array", "str", "bytes")
+RAGGED_KINDS = (None, "array", "str", "bytes", "object")
 
 
 class Field(NamedTuple):
@@ -21,7 +21,8 @@ class Field(NamedTuple):
 
     @property
     def is_text(self) -> bool:
-        return self.ragged in ("str", "bytes")
+        """Whether a batch holds it as a list."""
+        return self.ragged in ("str", "bytes", "object")
 
     @property
     def nbytes(self) -> int:
@@ -29,6 +30,8 @@ class Field(NamedTuple):
         return self.dtype.itemsize * math.prod(self.shape) * (self.max or 1)
 
     def __str__(self) -> str:
+        if self.ragged == "object":
+            return "object"
         item = self.ragged if self.is_text else f"{self.dtype} {self.shape}"
         form = f"Ragged({item}, max={self.max})" if self.ragged else item
         return f"{self.name}{': ' if self.name else ''}{form}"

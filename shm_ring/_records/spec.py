@@ -12,7 +12,7 @@ from .convert import as_array, convert, is_tensor, refuse_masked
 from .field import Field
 from .ragged import as_items, as_text, as_texts
 
-__all__ = ["NO_ARGUMENTS", "Field", "Slot", "Spec"]
+__all__ = ["NO_ARGUMENTS", "OBJECT_REPLY", "OBJECT_REQUEST", "Field", "Slot", "Spec"]
 
 
 class Spec(NamedTuple):
@@ -41,6 +41,10 @@ class Spec(NamedTuple):
     def takes_nothing(self) -> bool:
         """Whether its example is `Args()`."""
         return self.tree == NO_ARGUMENTS.tree
+
+    @property
+    def is_object(self) -> bool:
+        return self.fields[0].ragged == "object"
 
     @property
     def keywords(self) -> tuple[str, ...]:
@@ -130,6 +134,11 @@ class Spec(NamedTuple):
 # The spec of `Args()`. A record without fields would mean that there is no such call, so it has one
 # of no bytes, which is not in its tree.
 NO_ARGUMENTS = Spec(_tree.Branch((), keys=(), positional=0), (Field("", np.dtype(np.uint8), (0,)),))
+
+# An object may have any size, and `max` is how much of it a slot holds. A client allocates that for
+# each reply before it asks, and for a request only what it sends.
+OBJECT_REQUEST = Spec(None, (Field("", np.dtype(np.uint8), (), "object", 128 << 10),))
+OBJECT_REPLY = Spec(None, (Field("", np.dtype(np.uint8), (), "object", 16 << 10),))
 
 
 def _fit_texts(field: Field, leaf: Any, sizes: dict[str, int]) -> list[str | bytes]:

@@ -120,6 +120,8 @@ def create_channel(
 
 
 def _check_reply(request: Spec, reply: Spec) -> None:
+    if reply.is_object:
+        return
     if reply.takes_args or any(field.is_text for field in reply.fields):
         raise SpecError("reply: Args, Ragged(str) and Ragged(bytes) are for requests only")
     if reply.max_length and not 0 < request.max_length <= reply.max_length:

@@ -135,6 +135,8 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
 
 def _field_text(field: Report) -> str:
     name, kind = f"{field['name']}: " if field["name"] else "", field.get("ragged")
+    if kind == "object":
+        return "any object"
     if kind in ("str", "bytes"):
         return f"{name}{kind}, up to {field['max']:,} bytes"
     most = f"up to {field['max']:,} of " if kind else ""

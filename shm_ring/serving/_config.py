@@ -12,6 +12,7 @@ class Method(NamedTuple):
     number: int
     name: str
     request: Example
+    returns_objects: bool = False
 
 
 class WorkerConfig(NamedTuple):

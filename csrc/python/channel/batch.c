@@ -1,5 +1,7 @@
 #include "batch.h"
 
+#include "objects.h"
+
 static int append_texts(const struct sr_record *record, const char *payload,
                         struct sr_extent extent, PyObject *lists)
 {
@@ -28,7 +30,10 @@ PyObject *batch_form(const struct sr_batcher *b, const struct sr_batch *batch)
         if (!list || PyTuple_SetItem(lists, column, list))
             Py_CLEAR(lists);
     }
-    for (struct sr_request *r = batch->members.first; r && lists && record->texts; r = r->next)
+    if (lists && record->is_object && objects_read_requests(b, batch, PyTuple_GetItem(lists, 0)))
+        Py_CLEAR(lists);
+    bool has_texts = record->texts && !record->is_object;
+    for (struct sr_request *r = batch->members.first; r && lists && has_texts; r = r->next)
         if (append_texts(record, r->slot + b->geometry->request_at, sr_request_extent(r), lists))
             Py_CLEAR(lists);
     return Py_BuildValue("IIN", batch->method, record->arrays ? batch->length : 0, lists);

@@ -4,6 +4,7 @@
 
 #include "../endpoint/turns.h"
 #include "batch.h"
+#include "objects.h"
 #include "stage.h"
 
 enum { STAGES = 2 };
@@ -184,6 +185,12 @@ static PyObject *scatter_any(Batcher *self, PyObject *const *args, Py_ssize_t co
     if (!is_open(self, batch, serial))
         return misuse(self, "this batch has been answered");
     Codec *codec = codec_of(self, batch->method, SR_REPLY);
+    if (codec->record->is_object) {
+        PyObject *column = PySequence_GetItem(replies, 0);
+        int failed = !column || objects_scatter(b, batch, column);
+        Py_XDECREF(column);
+        return leave(self, failed ? NULL : Py_NewRef(Py_None));
+    }
     replies = flat ? codec_nest(codec, replies) : Py_NewRef(replies);
     int failed =
         !replies || endpoint_check(&self->endpoint) || codec_encode(codec, replies, true, columns);

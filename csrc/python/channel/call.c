@@ -1,6 +1,8 @@
 #include "call.h"
 
+#include "../../channel/overflow.h"
 #include "../endpoint/turns.h"
+#include "objects.h"
 
 static int failure(const struct visit *visit, int status)
 {
@@ -253,17 +255,20 @@ static int await_turn(struct visit *visit, const struct sr_request_head *head,
     return call_wait(visit, NULL, CAUGHT_UP) || visit_check_open(visit) ? -1 : 0;
 }
 
+/* The request is a value with its codec, or a parcel, or nothing. */
 static int fill(struct visit *visit, struct sr_call *call, struct sr_request_head head,
-                Codec *codec, PyObject *value, struct columns *columns, enum delivery delivery,
-                make_way_function make_way)
+                Codec *codec, PyObject *value, struct columns *columns, const struct parcel *parcel,
+                enum delivery delivery, make_way_function make_way)
 {
-    uint64_t size = 0;
+    uint64_t size = parcel ? SR_OBJECT_HEAD + parcel->size : 0;
     head.rows = visit->core->geometry->max_rows;
     if ((codec && encode(visit, codec, value, columns, &head, &size)) || visit_check_open(visit) ||
         (visit->seat->current && make_way(visit->seat->current)) ||
         await_turn(visit, &head, delivery) ||
         failure(visit, sr_call_begin(visit->core, call, head, size)))
         return -1;
+    if (parcel)
+        object_write(parcel, call->request);
     if (codec)
         COPYING(size, sr_payload_pack(codec->record, call->request,
                                       (struct sr_extent){head.rows, head.length}, columns->data, 0,
@@ -273,12 +278,24 @@ static int fill(struct visit *visit, struct sr_call *call, struct sr_request_hea
         return -1;
     call->sharer = &visit->client->sharer;
     call->blocking = delivery == BLOCKING;
+    if (parcel && parcel->references && PyList_Size(parcel->references))
+        call->held = Py_NewRef(parcel->references);
     sr_call_send(visit->core, call);
     if ((delivery != STAGED && delivery != IN_TURN) || is_half_a_burst(visit->core))
         sr_client_publish(visit->core);
     else
         sr_client_publish_later(visit->core);
     return 0;
+}
+
+static int send_object(struct visit *visit, struct sr_call *call, struct sr_request_head head,
+                       PyObject *value, enum delivery delivery, make_way_function make_way)
+{
+    struct parcel parcel;
+    int failed = object_pack(value, &parcel) || visit_check(visit) ||
+                 fill(visit, call, head, NULL, NULL, NULL, &parcel, delivery, make_way);
+    object_free(&parcel, !failed);
+    return failed || (!is_ours(visit) && visit_check(visit)) ? -1 : 0;
 }
 
 /* Each call has columns of its own, since converting a value can let another thread in. */
@@ -292,12 +309,14 @@ int call_send(struct visit *visit, struct sr_call *call, struct sr_request_head 
     uint32_t side = head.operation == SR_CALL ? sr_request_side(head.method) : SR_PARAMS;
     Codec *codec =
         head.operation == SR_GET_STATE ? NULL : endpoint_codec(&visit->seat->endpoint, side);
+    if (codec && codec->record->is_object)
+        return send_object(visit, call, head, value, delivery, make_way);
     uint32_t count = codec ? codec->record->count : 0;
     struct columns columns = {.count = count, .data = data, .owners = owners, .scalars = scalars};
     if (count > FEW)
         columns = (struct columns){0};
     int failed = (count > FEW && columns_init(&columns, count)) ||
-                 fill(visit, call, head, codec, value, &columns, delivery, make_way);
+                 fill(visit, call, head, codec, value, &columns, NULL, delivery, make_way);
     (count > FEW ? columns_free : columns_release)(&columns);
     return failed || (!is_ours(visit) && visit_check(visit)) ? -1 : 0;
 }
@@ -323,7 +342,9 @@ PyObject *call_collect(struct visit *visit, struct sr_call *call, int64_t *versi
     struct sr_extent extent = {call->head.rows, call->head.length};
     bool batched = has_leading_axis(visit, &call->head);
     call->readers++;
-    PyObject *reply = codec_decode_payload(codec, payload, extent, batched);
+    PyObject *reply = codec->record->is_object
+                          ? object_read_reply(payload, call->object_bytes)
+                          : codec_decode_payload(codec, payload, extent, batched);
     call->readers--;
     Py_DECREF((PyObject *)codec);
     /* A handler that raised just after the return would lose, unseen, a reply that has advanced the
@@ -342,4 +363,6 @@ void call_end(struct visit *visit, struct sr_call *call)
         sr_call_end(visit->core, call, false);
     else
         sr_call_forget(call);
+    if (call->held)
+        object_release_request(call, visit->forks != sr_os_forks);
 }

@@ -2,7 +2,7 @@
 #include "pending.h"
 
 extern PyType_Spec client_spec, client_seat_spec, batcher_spec, pending_spec;
-extern PyMethodDef owner_functions[], closing_functions[];
+extern PyMethodDef owner_functions[], closing_functions[], object_functions[];
 bool add_watcher(PyObject *module);
 
 bool add_channel(PyObject *module)
@@ -33,5 +33,6 @@ bool add_channel(PyObject *module)
            add_type(module, &batcher_spec, endpoint_type) &&
            (pending_type = add_type(module, &pending_spec, NULL)) && versions_init() &&
            add_watcher(module) && !PyModule_AddFunctions(module, owner_functions) &&
-           !PyModule_AddFunctions(module, closing_functions);
+           !PyModule_AddFunctions(module, closing_functions) &&
+           !PyModule_AddFunctions(module, object_functions);
 }

@@ -1,6 +1,7 @@
 #include "pending.h"
 
 #include "call.h"
+#include "objects.h"
 
 PyTypeObject *pending_type;
 
@@ -24,6 +25,7 @@ static void end_call(Pending *self, bool deliver)
     ClientSeat *seat = self->seat;
     if (!seat)
         return;
+    self->is_delivered = deliver;
     if (self->forks == sr_os_forks && is_seated(&seat->endpoint))
         sr_call_end(seat_core(seat), &self->call, deliver);
     else
@@ -227,6 +229,7 @@ static PyObject *get_passed_over(Pending *self, void *Py_UNUSED(closure))
 static void dealloc(Pending *self)
 {
     end_call(self, true);
+    object_release_request(&self->call, self->is_delivered || self->forks != sr_os_forks);
     versions_drop(self->versions);
     Py_XDECREF((PyObject *)self->client);
     Py_XDECREF(self->reply);

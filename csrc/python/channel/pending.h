@@ -1,5 +1,5 @@
 /* _core.Pending: a submitted call. It keeps its outcome, so no exception can lose that, and it runs
- * no Python code when it is dropped. */
+ * no Python code when it is dropped, unless its request has a descriptor to withdraw. */
 #ifndef SR_PYTHON_PENDING_H
 #define SR_PYTHON_PENDING_H
 
@@ -14,8 +14,9 @@ struct Pending {
     Pending *next, *previous; /* among the client's, for as long */
     unsigned forks;
     struct sr_call call;
-    bool claimed; /* nothing has raised in result(), so a next request would be a mistake */
-    bool closed;  /* its client was closed before the reply came */
+    bool claimed;      /* nothing has raised in result(), so a next request would be a mistake */
+    bool closed;       /* its client was closed before the reply came */
+    bool is_delivered; /* its call has ended, and its request is still to run */
     PyObject *reply, *error_type, *error_text;
     struct versions *versions;
     int64_t version;

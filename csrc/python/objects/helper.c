@@ -14,6 +14,7 @@ bool intern_members(void)
     static const char *const NAMES[MEMBERS] = {
         [DUMPS] = "dumps",
         [FOR_MANY] = "for_many",
+        [FOR_CALL] = "for_call",
         [LOADS] = "loads",
         [WITHDRAW] = "withdraw",
         [IS_FROM_HANDLER] = "is_from_handler",

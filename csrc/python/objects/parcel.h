@@ -77,6 +77,7 @@ PyObject *parcel_count_sent(int failed, Py_ssize_t sent, const struct timeout *t
 enum member {
     DUMPS,
     FOR_MANY,
+    FOR_CALL,
     LOADS,
     WITHDRAW,
     IS_FROM_HANDLER,

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._records.convert import Array
 from ..._records.spec import Field
-from ._protocol import Call, Stage
+from ._protocol import Backend, Call, Stage
 
 
 def bucket(count: int, most: int) -> int:
@@ -111,6 +111,25 @@ class HostStage:
 
     def replies(self) -> list[Array]:
         raise AssertionError("start() has returned them")
+
+
+class BlockingStage(HostStage):
+    """For a device, where replies are objects: a batch goes there and back before the next."""
+
+    def __init__(self, backend: Backend, calls: list[Call], max_batch: int) -> None:
+        super().__init__(calls, max_batch, pads=False)
+        self._backend = backend
+
+    def in_place(self, call: Call) -> None:
+        return None
+
+    def start(self) -> list[Any]:
+        call, columns, rows, _, length = self._batch
+        uploaded = [each if type(each) is list else self._backend.column(each) for each in columns]
+        return [
+            each if isinstance(each, list | np.ndarray) else self._backend.to_host(each)
+            for each in call(uploaded, rows, length)
+        ]
 
 
 def _heads(memory: dict[Call, list[Array | None]], call: Call, rows: int, length: int) -> list[Any]:

@@ -1,7 +1,7 @@
 """One call of the model: from a batch's columns to its reply's, with state and params between."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,12 +19,17 @@ from ._state import ClientState
 _SHORT = 5  # the length of the dry run that is not at the longest
 
 
+class Checker(Protocol):
+    def check(self, value: Any, rows: int, length: int) -> list[Any]:
+        """Return the columns of a batch's output, or raise SpecError."""
+
+
 class Forward:
     """A `Call` of one method. It makes its dry runs when it is made."""
 
     reply: Spec
     short_length: int  # of a request that the model is known to take, and that can be padded
-    _checker: OutputChecker
+    _checker: Checker
 
     def __init__(
         self, backend: Backend, model: Any, method: Method, memory: ClientState | None
@@ -97,7 +102,9 @@ class Forward:
         remaining = map(self._wrap, columns[len(self._request.fields) :])
         tables = self.memory.tables if self.memory else []
         extras = {table.name: table.spec.unflatten(remaining) for table in tables}
-        output, state = without_dataclasses(self._call_with(columns, extras))
+        output, state = self._call_with(columns, extras)
+        if self._has_dataclass:
+            output, state = without_dataclasses((output, state))
         outputs = self._checker.check(output, size, length)
         if "state" in extras:
             outputs += self._state_checker.check(state, size, 0)
@@ -144,9 +151,15 @@ class Forward:
             lengths = self._length(short), longest
             self.reply = with_lengths(self.reply, self._learn(sizes[1], None), lengths)
         self.short_length = self._length(short) if longest else short
-        self._checker = OutputChecker(self._backend, "output", self.reply)
+        self._checker = self._new_checker()
         for rows in self._padding.sizes if self._padding else sizes:
-            self(self._examples(rows, short), rows, self._length(short))
+            self._try_size(self._examples(rows, short), rows, self._length(short))
+
+    def _new_checker(self) -> Checker:
+        return OutputChecker(self._backend, "output", self.reply)
+
+    def _try_size(self, columns: Sequence[Any], rows: int, length: int) -> None:
+        self(columns, rows, length)
 
     def _learn(self, rows: int, length: int | None) -> Spec:
         columns, _ = self._padded(self._examples(rows, length), rows)

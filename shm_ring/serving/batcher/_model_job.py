@@ -10,10 +10,12 @@ from typing import Any
 
 from ..._transport.batcher import Batcher
 from ..._transport.segment import Segment
-from .._config import ChannelAddress, ModelSignature, WorkerConfig
-from ..backends._protocol import Backend, Call
+from .._config import ChannelAddress, Method, ModelSignature, WorkerConfig
+from ..backends._host import BlockingStage
+from ..backends._protocol import Backend, Call, Stage
 from ._batching import BatchingRules
 from ._forward import Forward
+from ._object_calls import ObjectCall, ObjectReplies
 from ._pipeline import Pipeline
 from ._review import Review
 from ._state import ClientState
@@ -38,11 +40,9 @@ class ModelJob:
         memory = ClientState(backend) if config.state or config.params else None
         self._trials = Trials(backend, model)
         began = time.monotonic()
-        with self._trials.running():
-            self._calls = [
-                Forward(backend, model, method, None if method.number else memory)
-                for method in config.methods
-            ]
+        has_dry_runs = not all(method.request.spec.is_object for method in config.methods)
+        with self._trials.running() if has_dry_runs else contextlib.nullcontext():
+            self._calls = [_new_call(backend, model, method, memory) for method in config.methods]
         self._patience = _CHECK_SECONDS + _CHECK_DRY_RUNS * (time.monotonic() - began)
         replies = [call.reply for call in self._calls]
         self.signature = ModelSignature(replies, *list_weights(backend, model))
@@ -58,17 +58,22 @@ class ModelJob:
     def pipeline(self, batcher: Batcher) -> Pipeline:
         backend, config, trials = self._backend, self._backend.config, self._trials
         self._updater.announce(batcher)
-        rules = BatchingRules(backend, self._model, trials, self._calls, self._segment, batcher)
+        typed = [call for call in self._calls if isinstance(call, Forward)]
+        rules = BatchingRules(backend, self._model, trials, typed, self._segment, batcher)
         with _ending_after(self._patience, config):
             rules.adopt(rules.check())
         calls = list[Call](self._calls)
-        stages = backend.stages(calls, batcher._max_batch)
+        has_objects = any(method.returns_objects for method in config.methods)
+        if has_objects and str(backend.device) != "cpu":
+            stages: list[Stage] = [BlockingStage(backend, calls, batcher._max_batch)]
+        else:
+            stages = backend.stages(calls, batcher._max_batch)
 
         def warm() -> None:
             with trials.running(for_graphs=config.cuda_graphs):
                 backend.warm(stages, calls, batcher._max_batch)
 
-        if backend.needs_warming():
+        if backend.needs_warming() and not has_objects:
             warm()
         backend.synchronize()
         if config.seed is not None:
@@ -78,6 +83,15 @@ class ModelJob:
         set_threads = backend.thread_setter() if config.most_threads > 1 else None
         tuner = ThreadTuner(config.most_threads, set_threads) if set_threads else None
         return Pipeline(batcher, backend, self._calls, stages, apply, Review(backend, rules), tuner)
+
+
+def _new_call(
+    backend: Backend, model: Any, method: Method, memory: ClientState | None
+) -> Forward | ObjectCall:
+    if method.request.spec.is_object:
+        return ObjectCall(backend, model, method)
+    kind = ObjectReplies if method.returns_objects else Forward
+    return kind(backend, model, method, None if method.number else memory)
 
 
 @contextlib.contextmanager

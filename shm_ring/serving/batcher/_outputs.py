@@ -73,7 +73,8 @@ def spec_of(backend: Backend, output: Any) -> Spec:
             advice = " (a list is a tuple of outputs)" if np.isscalar(value) and depth else ""
             raise SpecError(
                 f"the model must return {what}, or dicts, tuples and dataclasses of them, and "
-                f"{f'output {path!r}' if path else 'its output'} is {error}{advice}"
+                f"{f'output {path!r}' if path else 'its output'} is {error}{advice}. "
+                "With returns=object it may return any object for each request"
             ) from None
         return np.broadcast_to(np.zeros((), dtype), tuple(column.shape[1:]))
 

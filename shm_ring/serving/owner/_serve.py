@@ -10,6 +10,7 @@ from ... import _checks
 from ..._errors import SpecError
 from ..._process import linux
 from ..._records.example import Example, read_example
+from ..._records.spec import OBJECT_REQUEST
 from .._config import Method, WorkerConfig
 from .._objects import is_module
 from ..backends import _open
@@ -25,6 +26,7 @@ def serve(
     model: Any = None,
     *,
     example: Any = None,
+    returns: type[object] | None = None,
     methods: Mapping[str, Any] | None = None,
     factory: Callable[[Any], Any] | None = None,
     backend: Literal["torch", "numpy"] = "torch",
@@ -59,7 +61,9 @@ def serve(
         model: Whatever can be called on a batch: an `nn.Module`, a method of one, or a function.
             A batcher process gets a copy, with its tensors on `device`.
         example: One row of a request (see `Ring`), or `Args` of several. A field may be `Ragged`.
-            The dry runs and padding use its values.
+            The dry runs use its values. With `object`, the model takes a list of any objects and
+            returns as many, and there is no dry run.
+        returns: With `object`, the model returns a sequence with any object for each request.
         methods: More methods of the model to serve, each with its example; see `Client.methods`.
         factory: In place of `model`: `factory(device)` builds it inside the batcher.
         backend: With `"numpy"` the model takes NumPy arrays, and nothing imports torch.
@@ -115,7 +119,7 @@ def serve(
         backend=backend,
         device="",
         source="factory" if model is None else "module" if is_module(model) else "function",
-        methods=_read_methods(library, example, methods),
+        methods=_read_methods(library, example, methods, returns),
         state=None if state is None else _read(library, "state", state),
         params=None if params is None else _read(library, "params", params),
         positions=-(-lanes // len(devices)) * max(most_rows, 1),
@@ -136,6 +140,7 @@ def serve(
         settings=library.settings(),
     )
     _check_combination(config)
+    _check_objects(config, most_rows)
     configs = [config._replace(index=i, device=each) for i, each in enumerate(devices)]
     shape = ChannelShape(lanes, most_rows, name, replaces=bool(replace))
     with contextlib.ExitStack() as following:
@@ -158,15 +163,23 @@ def _read(library: Library, argument: str, value: Any, call: bool = False) -> Ex
     )
 
 
-def _read_methods(library: Library, example: Any, methods: Any) -> list[Method]:
+def _read_methods(library: Library, example: Any, methods: Any, returns: Any) -> list[Method]:
+    def read(number: int, name: str, argument: str, value: Any) -> Method:
+        if value is object:
+            return Method(number, name, Example(OBJECT_REQUEST, []), returns_objects=True)
+        request = _read(library, argument, value, call=True)
+        return Method(number, name, request, returns is object and not request.spec.takes_nothing)
+
+    if returns is not None and returns is not object:
+        raise TypeError(f"returns must be None or object, got {_checks.brief(returns)}")
     if not isinstance(methods, Mapping | None):
         raise TypeError(f"methods must map each name to an example, got {_checks.brief(methods)}")
     if example is None and not methods:
         raise TypeError("serve() needs example=, one row of a request, or methods=")
-    found = [] if example is None else [Method(0, "", _read(library, "example", example, True))]
+    found = [] if example is None else [read(0, "", "example", example)]
     for number, (name, value) in enumerate((methods or {}).items(), 1):
         _checks.method_name(name)
-        found.append(Method(number, name, _read(library, f"methods[{name!r}]", value, True)))
+        found.append(read(number, name, f"methods[{name!r}]", value))
     return found
 
 
@@ -200,6 +213,22 @@ def _check_batch_options(config: WorkerConfig) -> None:
             f"max_batch={config.max_batch} is more than the largest of batch_sizes, "
             f"{config.batch_sizes[-1]}"
         )
+
+
+def _check_objects(config: WorkerConfig, rows: int) -> None:
+    if not any(method.returns_objects for method in config.methods):
+        return
+    first = config.methods[0]
+    if rows:
+        raise ValueError("objects have no rows=: make a call for each, or send a list as one")
+    if config.cuda_graphs:
+        raise ValueError("cuda_graphs=True cannot serve objects: a graph runs no Python")
+    if config.state and first.returns_objects:
+        raise ValueError("state= needs a typed example and a typed reply, not object")
+    if config.params and first.request.spec.is_object:
+        raise ValueError("params= needs a typed example: put them into each object instead")
+    if config.batch_sizes and any(method.request.spec.is_object for method in config.methods):
+        raise ValueError("batch_sizes= needs a typed example, on which to run each size")
 
 
 def _check_combination(config: WorkerConfig) -> None:
