@@ -120,6 +120,7 @@ def test_a_producer_is_killed_in_the_middle_of_a_write(example):
 
     with Ring(example, producers=2) as ring, running(flood, ring.producer(), 0):
         inp = ring.consumer()
+        receive_from(0)  # until it has its seat, the victim's death would be that of the last one
         with running(die_half_way, ring.producer()) as victim:
             victim.join(PATIENCE)
         assert victim.exitcode == -signal.SIGKILL
