@@ -7,14 +7,16 @@ import signal
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from .results import Sample, Skipped
+from .results import Skipped
+
+_T = TypeVar("_T")
 
 FORK = multiprocessing.get_context("fork")
 
 
-def isolated(trial: Callable[[], Sample], patience: float) -> Sample:
+def isolated(trial: Callable[[], _T], patience: float) -> _T:
     receiver, sender = FORK.Pipe(duplex=False)
     process = FORK.Process(target=_run, args=(trial, sender))
     with receiver, sender:
@@ -23,7 +25,7 @@ def isolated(trial: Callable[[], Sample], patience: float) -> Sample:
         try:
             if not receiver.poll(patience):
                 raise Skipped(f"hung: no result in {patience:.0f} s")
-            outcome: Sample | str = receiver.recv()
+            outcome: _T | Skipped = receiver.recv()
         except EOFError:
             raise Skipped("crashed") from None
         finally:
@@ -32,8 +34,8 @@ def isolated(trial: Callable[[], Sample], patience: float) -> Sample:
             kill_group(process.pid or 0)
             process.kill()
             process.join()
-    if isinstance(outcome, str):
-        raise Skipped(outcome)
+    if isinstance(outcome, Skipped):
+        raise outcome
     return outcome
 
 
@@ -64,13 +66,12 @@ def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, unwind)
 
 
-def _run(trial: Callable[[], Sample], sender: Connection) -> None:
+def _run(trial: Callable[[], object], sender: Connection) -> None:
     os.setpgid(0, 0)
     exit_on_sigterm()
-    outcome: Sample | str
     try:
         outcome = trial()
     except Exception as error:
-        outcome = f"failed: {type(error).__name__}: {error}"
+        outcome = Skipped(f"failed: {type(error).__name__}: {error}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sender.send(outcome)

@@ -13,6 +13,7 @@ _PACKAGES = (
     *("shm-ring", "numpy", "torch", "gymnasium", "ale-py", "torchrl"),
     *("faster-fifo", "pyzmq", "iceoryx2", "cloudtoid-interprocess", "dejaq", "posix-ipc"),
     *("stable-baselines3", "pufferlib", "batched", "transformers"),
+    *("joblib", "loky", "pebble", "litserve", "mosec", "fastapi", "uvicorn"),
 )
 
 

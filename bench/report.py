@@ -12,6 +12,8 @@ _COLUMNS = {
     "cpu_us": "CPU µs",
     "memory_mb": "MB",
     "gpu_memory_mb": "GPU MB",
+    "load": "load",
+    "growth_mb": "MB grown",
 }
 _LESS_IS_BETTER = ("µs", "ms", "MB", "% of a core")
 
@@ -54,12 +56,12 @@ def table(results: list[Result]) -> Table:
     for heading in ("median", "spread", "lead", *columns.values()):
         shown.add_column(heading, justify="right", no_wrap=True)
     for result in results:
-        if median := result.median():
+        if (median := result.median()) is not None:
             low, high = result.spread()
             shown.add_row(
                 Text(result.contender),
                 number(median),
-                f"±{50 * (high - low) / median:.0f}%" if len(result.samples) > 1 else "",
+                f"±{50 * (high - low) / median:.0f}%" if median and len(result.samples) > 1 else "",
                 _lead(first, result),
                 *(number(result.median(key)) for key in columns),
                 style="bold" if result is first else None,

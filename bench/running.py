@@ -1,10 +1,6 @@
 """A serving job from outside. It starts once, and is stopped with SIGSTOP between its samples."""
 
 import contextlib
-import json
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,11 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from . import machine
-from .isolate import kill_group
 from .job import LATENCIES, Job
+from .program import START_PATIENCE, Program
 from .results import Sample, Skipped
-
-_START_PATIENCE = 300
 
 
 class Running:
@@ -24,47 +18,25 @@ class Running:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shm_ring-bench-")))
         self._job = job._replace(board=str(folder / "board"))
         self._board = self._job.open_board("w+")
-        self._log = folder / "log"
         gpu_before = _gpu_memory_mb(job.device)
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.servers", json.dumps(self._job)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
-        stack.callback(self._stop)
-        try:
-            self._await_calls(2, _START_PATIENCE)
-        finally:
-            self._signal(signal.SIGSTOP)
-        self._pids = machine.family(self._process.pid)
+        self._program = Program("servers", self._job, stack)
+        with self._program.resumed():
+            self._await_calls(2, START_PATIENCE)
+        self._pids = machine.family(self._program.pid)
         self._memory = {"memory_mb": machine.memory_mb(self._pids)}
         if gpu_before is not None and (gpu_after := _gpu_memory_mb(job.device)) is not None:
             self._memory["gpu_memory_mb"] = gpu_after - gpu_before
 
-    def _signal(self, number: int) -> None:
-        if self._process.returncode is None:
-            kill_group(self._process.pid, number)
-
-    def _check(self) -> None:
-        if self._process.poll() is not None:
-            lines = self._log.read_text(errors="replace").strip().splitlines()
-            causes = [line for line in lines if "Error" in line or "Wrong" in line]
-            raise Skipped(f"failed: {(causes or lines or ['it crashed'])[-1][:200]}")
-
     def _await_calls(self, calls: int, patience: float) -> None:
         goal, deadline = self._board[:, 0] + calls, time.monotonic() + patience
         while (self._board[:, 0] < goal).any():
-            self._check()
+            self._program.check()
             if time.monotonic() > deadline:
                 raise Skipped(f"hung: an actor made no progress in {patience:.0f} s")
             time.sleep(0.05)
 
     def sample(self, seconds: float) -> Sample:
-        self._signal(signal.SIGCONT)
-        try:
+        with self._program.resumed():
             self._await_calls(1, 30)
             time.sleep(seconds / 4)  # for caches, the scheduler and self-tuning to settle
             cpu = machine.cpu_seconds(self._pids)
@@ -72,9 +44,7 @@ class Running:
             time.sleep(seconds)
             elapsed, board = time.monotonic() - began, np.array(self._board)
             cpu = machine.cpu_seconds(self._pids) - cpu
-        finally:
-            self._signal(signal.SIGSTOP)
-        self._check()
+        self._program.check()
         calls = board[:, 0] - before
         if not calls.any():
             raise Skipped("hung: no step in a whole sample")
@@ -92,18 +62,6 @@ class Running:
             "least_share": float(calls.min() / calls.mean()),
             **self._memory,
         }
-
-    def _stop(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
-        self._signal(signal.SIGCONT)
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
-        finally:
-            kill_group(self._process.pid, signal.SIGTERM)  # a resource tracker outlives this
-            self._signal(signal.SIGKILL)
-            self._process.wait()
 
 
 def _gpu_memory_mb(device: str) -> float | None:

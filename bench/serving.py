@@ -96,8 +96,8 @@ CASES = {
 EXTRA = tuple(name for name in CASES if name not in ("small", "share-wide"))
 
 
-def _entries(name: str, settings: Settings) -> list[Entry]:
-    entries = list(CASES[name].entries)
+def _entries(case: Case, settings: Settings) -> list[Entry]:
+    entries = list(case.entries)
     if settings.device != "cpu":
         entries = [entry for entry in entries if entry.options.get("threads", 1)]
         first = entries[0]
@@ -107,14 +107,18 @@ def _entries(name: str, settings: Settings) -> list[Entry]:
 
 
 def steps(name: str, settings: Settings) -> int:
-    return len(_entries(name, settings)) + settings.repeats
+    return len(_entries(CASES[name], settings)) + settings.repeats
 
 
 def run(name: str, settings: Settings) -> list[Result]:
-    case, results = CASES[name], []
+    return run_case(name, CASES[name], settings)
+
+
+def run_case(name: str, case: Case, settings: Settings) -> list[Result]:
+    results = []
     jobs: list[tuple[Result, Running]] = []
     with contextlib.ExitStack() as stack:
-        for entry in _entries(name, settings):
+        for entry in _entries(case, settings):
             settings.step(f"{case.title}: starting {entry.name}")
             size = entry.actors if name == "actors" else None
             results.append(result := Result(name, case.title, "steps/s", entry.name, size))

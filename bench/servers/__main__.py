@@ -3,23 +3,13 @@
 import gc
 import importlib
 import json
-import os
-import signal
 import sys
-import threading
 
-from ..isolate import exit_on_sigterm
 from ..job import Job
-
-
-def _stop_at_end_of_input(descriptor: int) -> None:
-    os.read(descriptor, 1)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-
+from ..program import end_with_input
 
 if __name__ == "__main__":
-    exit_on_sigterm()
-    threading.Thread(target=_stop_at_end_of_input, args=(os.dup(0),), daemon=True).start()
+    end_with_input()
 
     from ..policies import probes
 

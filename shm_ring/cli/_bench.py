@@ -24,6 +24,7 @@ _MODULES = {
     "queue": ("queues",),
     "latest": ("latest",),
     "pool": ("pools", "pool_actors"),
+    "service": ("overload", "echo", "http_service", "thread_choice"),
 }
 _SUITES: dict[str, list[Any]] = {
     suite: [importlib.import_module(f"shm_ring.bench.{name}") for name in names]
@@ -83,10 +84,10 @@ def _choose(asked: list[str], full: bool) -> list[str]:
     names: list[str] = []
     for name in asked or _SUITES:
         if name in _SUITES:
-            parts = _SUITES[name]
-            names += [
-                case for part in parts for case in part.CASES if full or case not in part.EXTRA
-            ]
+            cases = [case for part in _SUITES[name] for case in part.CASES]
+            main = [case for case in cases if case not in _CASES[case].EXTRA]
+            # A group with no main case runs whole if it is named.
+            names += cases if full or (asked and not main) else main
         elif name in _CASES:
             names.append(name)
         else:

@@ -70,7 +70,7 @@ def test_forked_actors_share_one_gymnasium(monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     with contextlib.ExitStack() as stack:
         job = Running(Job("no_model", "small", 3, start_method="fork"), stack)
-        imports = re.findall(r"\| +gymnasium\.core$", job._log.read_text(), re.MULTILINE)
+        imports = re.findall(r"\| +gymnasium\.core$", job._program.output(), re.MULTILINE)
     assert len(imports) == 1
 
 
