@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--quick", action="store_true", help="one short sample of each")
     length.add_argument("--full", action="store_true", help="every case, with longer samples")
     parser.add_argument("--repeats", type=positive(int), help="samples of each contender")
+    parser.add_argument("--seconds", type=positive(float), help="length of the longest samples")
     parser.add_argument("--device", default="cpu", help="of the serving cases: cpu, cuda or cuda:N")
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write every sample (default: stdout)"
@@ -141,7 +142,8 @@ def _measure(
     repeats, seconds = (1, 0.2) if options.quick else (5, 1.0) if options.full else (3, 0.4)
     # Forked actors start at once. Spawned ones are what CUDA needs, and show the real memory cost.
     start_method = "spawn" if options.full or options.device != "cpu" else "fork"
-    settings = Settings(options.repeats or repeats, seconds, options.device, start_method, step)
+    repeats, seconds = options.repeats or repeats, options.seconds or seconds
+    settings = Settings(repeats, seconds, options.device, start_method, step)
     progress.update(task, total=sum(_CASES[name].steps(name, settings) for name in names))
     results = []
     with progress:
