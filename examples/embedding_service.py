@@ -1,50 +1,43 @@
-"""A text-embedding web service: several uvicorn workers, and one copy of the model for all.
+"""A text-embedding web service: one model process, and any number of web workers.
 
-    python examples/embedding_service.py --workers 4 --port 8000
+    python examples/embedding_service.py                            # the model
+    uvicorn embedding_service:app --app-dir examples --workers 4    # the web workers
     curl localhost:8000/embed --json '{"text": "Shared memory is quick."}'
+    curl localhost:8000/metrics
 
-The workers import no torch. Their requests are batched together, a bad one fails alone, and if the
-batcher is killed they only wait for its successor.
+To deploy a new model, run the first command again. The new process takes over once it can answer,
+the old one ends, and no request fails. docs/services.md explains each part.
 """
 
 import argparse
+import contextlib
 import functools
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Annotated, Any
 
-import uvicorn
-from fastapi import Body, FastAPI, HTTPException
+from fastapi import Body, FastAPI, HTTPException, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from shm_ring import Channel, Client, Ragged, RemoteError, SpecError, serve
+import shm_ring
 
-app = FastAPI()
-
-
-@functools.cache
-def model() -> Client:
-    """One client for all of this worker's requests."""
-    return Channel.attach(os.environ["EMBEDDING_SERVER"]).client()
+NAME = os.environ.get("EMBEDDING_NAME", "embedding")
+# The seconds that a request may take. To outlast a crash, they must cover loading the model.
+TIMEOUT = float(os.environ.get("EMBEDDING_TIMEOUT", "30"))
 
 
-@app.post("/embed")
-async def embed(text: Annotated[str, Body(embed=True)]) -> list[float]:
-    try:
-        return (await model().acall(text)).tolist()
-    except (SpecError, RemoteError) as error:
-        raise HTTPException(422, str(error).splitlines()[0]) from None
+# The model's process.
 
 
 def load(name: str, device: Any) -> Callable[[list[str]], Any]:
+    """This runs in the batcher, so the web workers never import transformers or torch."""
     from transformers import AutoModel, AutoTokenizer
 
     tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
     encoder.to(device)
 
     def encode(texts: list[str]) -> Any:
-        if not all(text.strip() for text in texts):
-            raise ValueError("the text is blank")
         tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(device)
         total = (encoder(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
         return total / total.norm(dim=1, keepdim=True)
@@ -55,28 +48,77 @@ def load(name: str, device: Any) -> Callable[[list[str]], Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
 
-    with serve(
+    server = shm_ring.serve(
         factory=functools.partial(load, args.model),
-        example=Ragged(str, max=4096),
+        example=shm_ring.Ragged(str, max=4096),
         device=args.device,
+        name=NAME,
+        replace=True,
         restart=True,
-    ) as server:
-        print(f"the model is in process {server.pids[0]}", flush=True)
-        os.environ["EMBEDDING_SERVER"] = server.name
-        here = Path(__file__)
-        uvicorn.run(
-            f"{here.stem}:app",
-            app_dir=str(here.parent),
-            host="127.0.0.1",
-            port=args.port,
-            workers=args.workers,
-            log_level="warning",
-        )
+        max_batch=32,
+        batch_timeout=20,
+    )
+    print(f"serving {NAME!r} from process {server.pids[0]}", flush=True)
+    server.wait()
+
+
+# The web workers.
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+    with shm_ring.connect(NAME, timeout=None) as model:  # waits for the first model process
+        yield {"model": model}
+
+
+app = FastAPI(lifespan=lifespan)
+
+
+@app.post("/embed")
+async def embed(request: Request, text: Annotated[str, Body(embed=True)]) -> list[float]:
+    try:
+        return (await request.state.model.acall(text, timeout=TIMEOUT)).tolist()
+    except shm_ring.SpecError as error:  # the text is too long
+        raise HTTPException(422, str(error)) from None
+    except (shm_ring.Timeout, shm_ring.PeerDied):
+        raise HTTPException(503, "the model is busy or down", {"Retry-After": "1"}) from None
+
+
+COUNTERS = {
+    "requests": "Requests that reached the model.",
+    "batches": "Batches that the model has run.",
+    "errors": "Requests on which the model failed.",
+    "restarts": "Batchers that died and were started again.",
+}
+
+
+class ModelCollector:
+    """The counts lie in shared memory, so whichever worker is asked reports for all of them."""
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            with shm_ring.Channel.attach(NAME) as channel:
+                stats = channel.stats()
+        except shm_ring.SegmentError:
+            stats = None
+        yield GaugeMetricFamily("model_up", "Whether a server has the name.", stats is not None)
+        if stats:
+            for key, meaning in COUNTERS.items():
+                yield CounterMetricFamily(f"model_{key}", meaning, stats[key])
+            for key in "latency_p50", "latency_p99":
+                yield GaugeMetricFamily(f"model_{key}_seconds", "Since its start.", stats[key])
+
+
+registry = CollectorRegistry()
+registry.register(ModelCollector())
+
+
+@app.get("/metrics")
+def metrics() -> Response:
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
 if __name__ == "__main__":
