@@ -333,6 +333,10 @@ static int call(struct sr_client *c, const void *request, size_t request_size, v
                        c->endpoint.segment->name);
     if (g->records[SR_REQUEST].arrays || g->records[SR_REQUEST].texts)
         return not_fixed(c->endpoint.segment);
+    if (g->records[SR_REPLY].is_object)
+        return sr_fail(SHM_RING_SPEC_ERROR,
+                       "'%s' replies with objects, and the C interface needs a fixed shape",
+                       c->endpoint.segment->name);
     size_t request_row = g->records[SR_REQUEST].size, reply_row = g->records[SR_REPLY].size;
     size_t rows = !g->plan.rows ? 1
                   : request_row ? request_size / request_row

@@ -16,6 +16,17 @@ static void wake(struct sr_batcher *b, const struct sr_requests *members)
             sr_doorbell_wake(&b->endpoint.segment->header->bells[group], bits[group]);
 }
 
+/* It looks at the bit anew, since a call most often times out while its batch runs. */
+static void free_overflow_if_withdrawn(const struct sr_batcher *b, const struct sr_request *request)
+{
+    _Atomic uint64_t *withdrawn = &request->caller->block->withdrawn[request->index / 64];
+    /* As for [heed], the bit is about this request, and stays set for as long as that is open. */
+    if (atomic_load_explicit(withdrawn, memory_order_relaxed) & sr_bit(request->index)) {
+        sr_overflow_free(sr_batcher_area(b, request, SR_REQUEST));
+        sr_overflow_free(sr_batcher_area(b, request, SR_REPLY));
+    }
+}
+
 static void publish(struct sr_batcher *b, struct sr_requests *members, struct sr_reply_head head)
 {
     int64_t now = sr_os_now();
@@ -28,6 +39,8 @@ static void publish(struct sr_batcher *b, struct sr_requests *members, struct sr
         if (request->head.operation == SR_CALL && !sr_request_is_withdrawn(request) &&
             !head.passed_over)
             sr_count(&b->block->latencies[sr_min(latency, SR_LATENCY_COUNTERS - 1)], 1);
+        if (b->geometry->has_objects)
+            free_overflow_if_withdrawn(b, request);
         memcpy(request->slot + b->geometry->reply_head_at, &head, sizeof head);
         caller->answered[word] ^= sr_bit(request->index);
         caller->withdrawn[word] &= ~sr_bit(request->index);

@@ -4,6 +4,7 @@
 #define SR_BATCHER_STATE_H
 
 #include "grouper.h"
+#include "overflow.h"
 #include "pace.h"
 #include "tuner.h"
 
@@ -43,6 +44,12 @@ static inline int64_t sr_batcher_position(const struct sr_batcher *b,
                                           const struct sr_caller *caller)
 {
     return (caller - b->callers) * (int64_t)b->geometry->max_rows;
+}
+
+static inline struct sr_area sr_batcher_area(const struct sr_batcher *b,
+                                             const struct sr_request *request, enum sr_side side)
+{
+    return (struct sr_area){b->endpoint.segment, request->caller->index, request->index, side};
 }
 
 static inline void sr_batcher_note_deadline(struct sr_batcher *b, const struct sr_request *request)

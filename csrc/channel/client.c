@@ -389,7 +389,7 @@ static int write_overflow(struct sr_client *c, uint32_t slot, const struct sr_qu
 {
     bool has_others = false;
     for (uint32_t word = 0; word < c->geometry->slot_words; word++)
-        has_others |= (c->overflowed[word] & sr_client_open(c, word)) != 0;
+        has_others |= c->overflowed[word] != 0;
     if (has_others && !sr_room_can_spare(&c->room, 2 * queued->overflow))
         return SHM_RING_TIMEOUT;
     char *base;
@@ -403,11 +403,13 @@ static int write_overflow(struct sr_client *c, uint32_t slot, const struct sr_qu
 }
 
 /* Large objects that have been answered need not wait for their callers to give up their memory. */
-static void move_overflowed_replies(struct sr_client *c)
+static void free_answered_overflow(struct sr_client *c)
 {
     for (uint32_t word = 0; word < c->geometry->slot_words; word++)
         for (uint64_t answered = c->overflowed[word] & ~sr_client_open(c, word); answered;) {
-            struct sr_call *call = c->call_in[word * 64 + sr_pop_bit(&answered)];
+            uint32_t slot = word * 64 + sr_pop_bit(&answered);
+            struct sr_call *call = c->call_in[slot];
+            free_overflow(c, slot, false);
             if (call && !call->readers)
                 move_reply(c, call);
         }
@@ -422,6 +424,8 @@ static bool refuse(struct sr_client *c, struct sr_queued *queued)
             return false;
         call->queued = NULL;
         set_state(call, SR_CALL_MOVED);
+        struct sr_doorbell own = c->endpoint.bell;
+        sr_doorbell_ring(&own); /* another thread may be waiting for it */
     }
     unqueue(c, queued);
     return true;
@@ -432,7 +436,7 @@ static void stage_queued(struct sr_client *c)
     while (c->first_queued) {
         struct sr_queued *queued = next_to_leave(c);
         if (queued->overflow)
-            move_overflowed_replies(c);
+            free_answered_overflow(c);
         uint32_t slot = take_slot(c, queued->need);
         if (slot == NO_SLOT)
             return;

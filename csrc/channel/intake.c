@@ -1,7 +1,6 @@
 #include "intake.h"
 
 #include "answer.h"
-#include "overflow.h"
 
 #define TIDYING_PAUSE (500 * SR_MS)
 
@@ -265,8 +264,7 @@ bool sr_batcher_inherit(struct sr_batcher *b)
             struct sr_request *request = sr_requests_pop(&found);
             request->inherited = true;
             if (b->geometry->has_objects) /* the last batcher may have begun a reply */
-                sr_overflow_free(
-                    (struct sr_area){b->endpoint.segment, caller->index, request->index, SR_REPLY});
+                sr_overflow_free(sr_batcher_area(b, request, SR_REPLY));
             if (request->head.progress == SR_RERUN_ALONE)
                 sr_requests_push(&guilty, request);
             else

@@ -10,13 +10,22 @@ static uint64_t offset_of(struct sr_area area)
     return SR_OVERFLOW_AT + area.lane * LANE_BYTES + (2 * area.slot + area.side) * AREA_BYTES;
 }
 
+static int map(struct sr_area area, uint64_t size, char **base)
+{
+    int error = sr_os_map_file(area.segment->fd, offset_of(area), size, base);
+    if (error)
+        return sr_fail_segment(error, "cannot map an object of %" PRIu64 " bytes in '%s': %s", size,
+                               area.segment->name, strerror(error));
+    return SHM_RING_OK;
+}
+
 int sr_overflow_map_to_write(struct sr_area area, uint64_t size, char **base)
 {
     if (size > AREA_BYTES)
         return sr_fail(SHM_RING_SPEC_ERROR,
                        "an object of %" PRIu64 " bytes is past the limit of 64 GiB", size);
     int status = sr_segment_allocate(area.segment, offset_of(area), size);
-    if (status || (status = sr_overflow_map_to_read(area, size, base)))
+    if (status || (status = map(area, size, base)))
         sr_overflow_free(area);
     else
         sr_os_populate(*base, size);
@@ -25,16 +34,9 @@ int sr_overflow_map_to_write(struct sr_area area, uint64_t size, char **base)
 
 int sr_overflow_map_to_read(struct sr_area area, uint64_t size, char **base)
 {
-    const struct sr_segment *segment = area.segment;
-    struct sr_file_facts facts;
-    if (size > AREA_BYTES || sr_os_facts(segment->fd, &facts) ||
-        offset_of(area) + size > facts.size)
-        return sr_damaged(segment->name, "an object lies past its end");
-    int error = sr_os_map_file(segment->fd, offset_of(area), size, base);
-    if (error)
-        return sr_fail_segment(error, "cannot map an object of %" PRIu64 " bytes in '%s': %s", size,
-                               segment->name, strerror(error));
-    return SHM_RING_OK;
+    if (size > AREA_BYTES || !sr_os_is_written(area.segment->fd, offset_of(area), size))
+        return sr_damaged(area.segment->name, "an object lies past its end, or has a hole");
+    return map(area, size, base);
 }
 
 void sr_overflow_free(struct sr_area area)

@@ -7,7 +7,9 @@
  * whoever has the slot, so [ask] and [answer] hand it over, and it needs no ordering of its own.
  *
  * The client frees both areas once the slot is answered: a request has to outlast a batcher that
- * dies on it. What a client leaves behind is freed by the seat's next holder, or by the batcher. */
+ * dies on it. But a withdrawn request never runs again, and its client may never come back, so the
+ * batcher frees those areas before it answers. What a client leaves behind is freed by the seat's
+ * next holder, or by the batcher. */
 #ifndef SR_OVERFLOW_H
 #define SR_OVERFLOW_H
 

@@ -88,7 +88,7 @@ int shm_ring_finish(shm_ring_endpoint *endpoint);
 
 /* Client: sends a request and waits for its reply. Where the channel has rows=, both are arrays of
  * equally many records. This is the plain call, and SHM_RING_SPEC_ERROR says if the channel has
- * none, or if its request is ragged. */
+ * none, or if its request is ragged or its reply is an object. */
 int shm_ring_call(shm_ring_endpoint *endpoint, const void *request, size_t request_size,
                   void *reply, size_t reply_size, double timeout);
 

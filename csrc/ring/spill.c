@@ -37,9 +37,8 @@ int sr_spill_map_to_write(const struct sr_segment *segment, uint32_t lane, uint6
 int sr_spill_map_to_read(const struct sr_segment *segment, uint32_t lane, uint64_t size,
                          char **base)
 {
-    struct sr_file_facts facts;
-    if (sr_os_facts(segment->fd, &facts) || offset_of(segment, lane) + size > facts.size)
-        return sr_damaged(segment->name, "an object lies past its end");
+    if (!sr_os_is_written(segment->fd, offset_of(segment, lane), size))
+        return sr_damaged(segment->name, "an object lies past its end, or has a hole");
     return map(segment, lane, size, base);
 }
 

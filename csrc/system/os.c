@@ -172,6 +172,15 @@ uint64_t sr_os_free_bytes(int fd)
     return fstatvfs(fd, &volume) ? 0 : (uint64_t)volume.f_bavail * volume.f_frsize;
 }
 
+bool sr_os_is_written(int fd, uint64_t offset, uint64_t size)
+{
+    struct sr_file_facts facts;
+    if (sr_os_facts(fd, &facts) || offset > facts.size || size > facts.size - offset)
+        return false;
+    off_t hole = lseek(fd, (off_t)offset, SEEK_HOLE);
+    return hole < 0 || (uint64_t)hole >= offset + size;
+}
+
 int sr_os_read(int fd, void *into, size_t size, uint64_t offset)
 {
     for (size_t done = 0; done < size;) {

@@ -42,6 +42,7 @@ int sr_os_resize(int fd, uint64_t size);
 int sr_os_allocate(int fd, uint64_t offset, uint64_t size);
 int sr_os_deallocate(int fd, uint64_t offset, uint64_t size); /* gVisor cannot */
 uint64_t sr_os_free_bytes(int fd);
+bool sr_os_is_written(int fd, uint64_t offset, uint64_t size); /* as far as the system tells */
 int sr_os_read(int fd, void *into, size_t size, uint64_t offset);
 int sr_os_write(int fd, const void *from, size_t size, uint64_t offset); /* within one page */
 bool sr_os_names(const char *path, int fd); /* whether `path` leads to this very file */

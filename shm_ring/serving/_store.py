@@ -27,8 +27,9 @@ import numpy as np
 
 from .. import _core
 from .._errors import SegmentError
+from .._process.linux import descriptor_path
 from .._records.convert import Array
-from .._transport.segment import Segment, path_of
+from .._transport.segment import Segment
 from ._config import Weight
 
 _MEMFD, _SEGMENT = 0, 1
@@ -86,8 +87,9 @@ class _File:
 
     def weights(self) -> Array:
         if self._memory is None:
-            if os.fstat(self.fd).st_size < self.updates_at:  # only ever for the holder of the lock
-                os.ftruncate(self.fd, self.updates_at)
+            if os.fstat(self.fd).st_size < self.updates_at:
+                # Unlike ftruncate, this cannot cut off a large object that has just been sent.
+                os.posix_fallocate(self.fd, self.updates_at - 1, 1)
             mapping = mmap.mmap(self.fd, self._weight_bytes, offset=self.start)
             self._memory = np.frombuffer(mapping, np.uint8)
         return self._memory
@@ -126,7 +128,7 @@ class WeightStore:
         if which not in self._files:
             size = self.manifest.copies * self._copy_bytes
             if which == _SEGMENT:
-                path = path_of(self._segment.name)
+                path = descriptor_path(self._segment.core.fileno())  # its name may be taken over
                 file = _File(path, _aligned(self._end, mmap.PAGESIZE), size)
             elif os.stat(self.manifest.memfd).st_ino == self.manifest.inode:
                 file = _File(self.manifest.memfd, 0, size)

@@ -11,6 +11,7 @@ from c_support import call, fails, opened
 import shm_ring
 from shm_ring import Args, Channel, Ragged
 from shm_ring._records.example import read_example
+from shm_ring._records.spec import OBJECT_REPLY
 from shm_ring._transport.channel import create_channel
 from shm_ring.capi import ffi, lib
 
@@ -123,4 +124,8 @@ def test_the_plain_call_of_args_works_and_what_has_no_fixed_shape_says_so():
     segment = create_channel(None, [None, None], 1, 0, methods={"value": (number, number)})
     with opened(segment, CLIENT) as client:
         fails(call(client, 1), lib.SHM_RING_SPEC_ERROR, "only methods")
+    segment.release()
+    segment = create_channel(None, [number, OBJECT_REPLY], 1, 0)
+    with opened(segment, CLIENT) as client:
+        fails(call(client, 1), lib.SHM_RING_SPEC_ERROR, "replies with objects")
     segment.release()

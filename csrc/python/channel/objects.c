@@ -76,12 +76,6 @@ PyObject *object_read_reply(const char *payload, uint64_t most_bytes)
     return reply;
 }
 
-static struct sr_area area_of(const struct sr_batcher *b, const struct sr_request *request,
-                              enum sr_side side)
-{
-    return (struct sr_area){b->endpoint.segment, request->caller->index, request->index, side};
-}
-
 /* A request that cannot be read stands as the text of that error, and so fails alone. */
 static PyObject *read_request(const struct sr_batcher *b, const struct sr_request *request)
 {
@@ -89,7 +83,7 @@ static PyObject *read_request(const struct sr_batcher *b, const struct sr_reques
     uint64_t size = sr_object_size(payload);
     if (sr_object_fits(sr_request_record(b->geometry, request->head.method), size))
         return parcel_read(sr_region_whole(payload + SR_OBJECT_HEAD, size), NULL, true);
-    if (sr_overflow_map_to_read(area_of(b, request, SR_REQUEST), size, &base))
+    if (sr_overflow_map_to_read(sr_batcher_area(b, request, SR_REQUEST), size, &base))
         return PyUnicode_FromString(sr_error_text());
     PyObject *pieces = parcel_read(sr_region_whole(base, size), NULL, true);
     sr_os_unmap(base, size);
@@ -121,8 +115,8 @@ static int write_reply(const struct sr_batcher *b, const struct sr_request *requ
         return SHM_RING_OK;
     }
     int status;
-    COPYING(parcel->size,
-            status = sr_overflow_map_to_write(area_of(b, request, SR_REPLY), parcel->size, &base));
+    COPYING(parcel->size, status = sr_overflow_map_to_write(sr_batcher_area(b, request, SR_REPLY),
+                                                            parcel->size, &base));
     if (status)
         return status;
     memcpy(payload, &parcel->size, SR_OBJECT_HEAD);

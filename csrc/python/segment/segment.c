@@ -128,6 +128,11 @@ static void dealloc(Segment *self)
     free_object((PyObject *)self);
 }
 
+static PyObject *descriptor(Segment *self, PyObject *Py_UNUSED(ignored))
+{
+    return PyLong_FromLong(self->core->fd);
+}
+
 static PyObject *creator_lives(Segment *self, PyObject *Py_UNUSED(ignored))
 {
     return PyBool_FromLong(sr_os_is_locked(self->core->fd, SR_LOCK_CREATOR));
@@ -228,6 +233,7 @@ static PyMethodDef methods[] = {
     {"reader", METHOD(segment_reader), METH_O, NULL},
     {"counters", METHOD(segment_counters), METH_O, NULL},
     {"status", METHOD(segment_status), METH_NOARGS, NULL},
+    {"fileno", METHOD(descriptor), METH_NOARGS, NULL},
     {"creator_lives", METHOD(creator_lives), METH_NOARGS, NULL},
     {"is_open", METHOD(is_open), METH_NOARGS, NULL},
     {"has_name", METHOD(has_name), METH_NOARGS, NULL},
