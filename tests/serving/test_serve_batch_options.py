@@ -159,3 +159,17 @@ def test_weights_may_nest_and_the_model_gets_them_in_its_own_types():
             server.update({"layers": [{"w": np.ones(3)}]}, strict=False)
         with pytest.raises(SpecError, match="missing"):
             server.update({"head": Head(np.array(2.0))})
+
+
+def test_each_weight_arrives_as_the_kind_of_value_that_it_replaces():
+    class Kinds(Nested):
+        def __init__(self):
+            self.tree = {"a": 0.5, "b": 1, "c": np.float32(1), "d": [1.0], "e": np.array(1.0)}
+
+        def __call__(self, keys):
+            return [self.tree[key] for key in keys]
+
+    new = {"a": 1.5, "b": 2, "c": np.float32(3), "d": [4.0], "e": np.array(5.0)}
+    with serve(Kinds(), example=object, backend="numpy", in_process=True) as server:
+        server.update(new)
+        assert repr({key: server.client()(key) for key in new}) == repr(new)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib
 import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,8 @@ from ..._objects.code import ModelPickler
 from ..._records.convert import NUMERIC, Array, as_array
 from ..._records.spec import Spec
 from .._config import Weight, WorkerConfig
-from .._nested import flatten_own, with_leaves
+from .._nested import flatten_own
+from . import _numpy_weights
 from ._host import HostStage
 from ._protocol import Call, Follower, Stage
 
@@ -94,18 +96,33 @@ def state_of(weights: Any) -> Any:
     return weights.state_dict() if hasattr(weights, "state_dict") else weights
 
 
+def _has_small_floats(value: Any) -> bool:
+    """These are bfloat16 and the others that ml_dtypes adds to NumPy, for JAX."""
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.type.__module__ == "ml_dtypes"
+
+
+def _dtype_of(weight: Weight) -> np.dtype[Any]:
+    if weight.dtype in np.sctypeDict:
+        return np.dtype(weight.dtype)
+    return np.dtype(getattr(importlib.import_module("ml_dtypes"), weight.dtype))
+
+
 def as_weight(key: str, value: Any) -> tuple[Any, Weight]:
-    try:
-        array = as_array(key, value)
-    except SpecError:
-        return value, Weight(key)
-    if array.dtype.kind not in NUMERIC:
-        return value, Weight(key)
+    if _has_small_floats(value):
+        array = np.asarray(value)
+    else:
+        try:
+            array = as_array(key, value)
+        except SpecError:
+            return value, Weight(key)
+        if array.dtype.kind not in NUMERIC:
+            return value, Weight(key)
     return array, Weight(key, array.dtype.name, array.shape, array.nbytes)
 
 
 def copy_in(memory: Array, weight: Weight, value: Any) -> None:
-    np.copyto(np.ndarray(weight.shape, weight.dtype, memory), value)
+    np.copyto(np.ndarray(weight.shape, _dtype_of(weight), memory), value, casting="unsafe")
 
 
 class NumpyBackend:
@@ -210,17 +227,10 @@ class NumpyBackend:
         return ({}, False) if holder is None else (flatten_own(holder.state_dict()), True)
 
     def from_memory(self, memory: Array, weight: Weight) -> Any:
-        return np.ndarray(weight.shape, weight.dtype, memory)
+        return np.ndarray(weight.shape, _dtype_of(weight), memory)
 
     def load(self, model: Any, state: dict[str, Any], metadata: Any, strict: bool) -> None:
-        holder = holder_of(model, _has_weights)
-        before = copy.deepcopy(holder.state_dict())
-        try:
-            holder.load_state_dict(copy.deepcopy(with_leaves(before, state)))
-        except Exception:
-            with contextlib.suppress(Exception):
-                holder.load_state_dict(before)
-            raise
+        _numpy_weights.load(holder_of(model, _has_weights), state)
 
     def synchronize(self) -> None:
         """All work is done by the time that a call returns."""
