@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "overflow.h"
-
 enum { NO_SLOT = SR_MAX_SLOTS };
 
 static char *slot_at(const struct sr_client *c, uint32_t slot)
@@ -49,26 +47,23 @@ static void ring(struct sr_client *c)
 
 static void set_backlog(struct sr_client *c, bool backlog)
 {
-    if (c->backlog == backlog)
+    if (c->shows_backlog == backlog)
         return;
-    c->backlog = backlog;
+    c->shows_backlog = backlog;
     /* [backlog] pairs with [see backlog]: it is cleared only after the slots have been opened. */
     atomic_store_explicit(&c->block->backlog, backlog, memory_order_release);
 }
 
 static void leave_room_if_idle(struct sr_client *c)
 {
-    if (!c->calls && !c->first_queued && !c->staged)
+    if (!c->calls && !c->backlog.first && !c->staged)
         sr_room_leave(&c->room);
 }
 
 static void dispose(struct sr_endpoint *endpoint)
 {
     struct sr_client *c = (struct sr_client *)endpoint;
-    for (struct sr_queued *queued = c->first_queued, *next; queued; queued = next) {
-        next = queued->next;
-        free(queued);
-    }
+    sr_backlog_free(&c->backlog);
     if (sr_os_holds(&endpoint->lock))
         sr_room_free(&c->room);
 }
@@ -190,7 +185,7 @@ static uint32_t take_free_slot(struct sr_client *c, struct sr_need need)
             continue;
         uint32_t slot = word * 64 + sr_pop_bit(&vacant);
         /* Queued requests count on the room that the first slot has. */
-        bool may_shrink = !c->first_queued;
+        bool may_shrink = !c->backlog.first;
         if (slot >= c->geometry->slots ||
             !sr_room_fit(&c->room, slot, need, c->sharers.count, may_shrink))
             break;
@@ -212,77 +207,11 @@ static void vacate(struct sr_client *c, uint32_t slot, bool answered)
     }
 }
 
-static uint64_t reply_bytes(const struct sr_geometry *g, const struct sr_request_head *head)
-{
-    const struct sr_record *record = &g->records[sr_reply_side(head)];
-    if (record->is_object)
-        return sr_object_room(record);
-    return sr_payload_offset(record, (struct sr_extent){head->rows, head->length}, record->count);
-}
-
-/* Gives the call a reply in private memory, and returns where its payload goes; or NULL. */
-static char *make_reply(struct sr_call *call, struct sr_reply_head head, uint64_t size)
-{
-    if (!(call->moved = malloc(sizeof head + size)))
-        return NULL;
-    memcpy(call->moved, &head, sizeof head);
-    return call->moved + sizeof head;
-}
-
-/* Makes the core's last error the call's reply. */
-static bool make_error_reply(struct sr_call *call, struct sr_reply_head head)
-{
-    head.error_bytes = (uint32_t)strlen(sr_error_text());
-    char *text = make_reply(call, head, head.error_bytes);
-    if (text)
-        memcpy(text, sr_error_text(), head.error_bytes);
-    return text;
-}
-
-/* Returns the size of a reply that lies in the slot's area, or else 0. */
-static uint64_t overflow_of_reply(const struct sr_client *c, const struct sr_call *call,
-                                  const struct sr_reply_head *head)
-{
-    const struct sr_record *record = &c->geometry->records[sr_reply_side(&call->head)];
-    if (!record->is_object || head->error_bytes || head->passed_over || head->state_lost)
-        return 0;
-    uint64_t size = sr_object_size(slot_at(c, call->slot) + c->geometry->reply_at);
-    return sr_object_fits(record, size) ? 0 : size;
-}
-
-static bool copy_overflow(struct sr_client *c, struct sr_call *call, struct sr_reply_head head,
-                          uint64_t size)
-{
-    struct sr_area area = area_of(c, call->slot, SR_REPLY);
-    char *base, *payload = NULL;
-    if (!sr_overflow_map_to_read(area, size, &base)) {
-        if ((payload = make_reply(call, head, SR_OBJECT_HEAD + size))) {
-            memcpy(payload, &size, SR_OBJECT_HEAD);
-            memcpy(payload + SR_OBJECT_HEAD, base, size);
-            call->object_bytes = size;
-        } else {
-            sr_fail_segment(ENOMEM, "this process has no memory for the reply");
-        }
-        sr_os_unmap(base, size);
-    }
-    if (!payload && !make_error_reply(call, head))
-        return false;
-    sr_overflow_free(area);
-    return true;
-}
-
-/* The copy is as long as its own head says, whatever happens to the slot's meanwhile. */
 static bool move_reply(struct sr_client *c, struct sr_call *call)
 {
-    const char *from = slot_at(c, call->slot) + c->geometry->reply_head_at;
-    struct sr_reply_head head = *(const volatile struct sr_reply_head *)from;
-    uint64_t size = head.error_bytes ? sr_min(head.error_bytes, SR_ERROR_BYTES)
-                                     : reply_bytes(c->geometry, &call->head);
-    uint64_t overflow = overflow_of_reply(c, call, &head);
-    if (overflow ? !copy_overflow(c, call, head, overflow) : !make_reply(call, head, size))
+    if (!sr_reply_move(&call->moved, &call->head, slot_at(c, call->slot),
+                       area_of(c, call->slot, SR_REPLY)))
         return false;
-    if (!overflow)
-        memcpy(call->moved + sizeof head, from + sizeof head, size);
     set_state(call, SR_CALL_MOVED);
     vacate(c, call->slot, true);
     return true;
@@ -331,58 +260,6 @@ static void stage(struct sr_client *c, uint32_t slot, struct sr_call *call, uint
     set_state(call, SR_CALL_SENT);
 }
 
-/* A sharer with nothing in the queue does not wait behind another's whole backlog. It goes near the
- * front, but lets one older request pass, so the backlog moves too. */
-static void enqueue(struct sr_client *c, struct sr_queued *queued, struct sr_sharer *owner)
-{
-    struct sr_queued *previous = c->last_queued;
-    struct sr_queued *passes = c->last_early ? c->last_early->next : sr_client_first_fresh(c);
-    if (owner && !owner->queued && passes && passes->next && c->early < SR_MAX_SLOTS) {
-        previous = passes;
-        queued->early = true;
-        c->last_early = queued;
-        c->early++;
-    }
-    if ((queued->owner = owner))
-        owner->queued++;
-    queued->previous = previous;
-    queued->next = previous ? previous->next : NULL;
-    *(previous ? &previous->next : &c->first_queued) = queued;
-    *(queued->next ? &queued->next->previous : &c->last_queued) = queued;
-}
-
-static void unqueue(struct sr_client *c, struct sr_queued *queued)
-{
-    if (queued->owner)
-        queued->owner->queued--;
-    if (c->last_early == queued)
-        c->last_early = queued->previous;
-    if (c->last_stale == queued)
-        c->last_stale = queued->previous;
-    c->early -= queued->early;
-    *(queued->previous ? &queued->previous->next : &c->first_queued) = queued->next;
-    *(queued->next ? &queued->next->previous : &c->last_queued) = queued->previous;
-    free(queued);
-}
-
-static bool is_stale(const struct sr_queued *queued, int64_t now)
-{
-    const struct sr_request_head *head = (const struct sr_request_head *)queued->slot;
-    return head->patience_us && now - head->asked_at > (int64_t)head->patience_us * SR_US / 4;
-}
-
-/* In an overload, the oldest requests would reach the batcher with no time left. */
-static struct sr_queued *next_to_leave(struct sr_client *c)
-{
-    int64_t now = sr_os_now();
-    struct sr_queued *queued;
-    while ((queued = sr_client_first_fresh(c)) && is_stale(queued, now)) {
-        c->last_stale = queued;
-        c->last_early = NULL; /* so that none is put among the stale ones */
-    }
-    return queued ? queued : c->first_queued;
-}
-
 /* Returns SHM_RING_OK, an error, or SHM_RING_TIMEOUT if the request is to wait until this seat's
  * other requests have given their memory back. */
 static int write_overflow(struct sr_client *c, uint32_t slot, const struct sr_queued *queued)
@@ -420,21 +297,21 @@ static bool refuse(struct sr_client *c, struct sr_queued *queued)
 {
     struct sr_call *call = queued->call;
     if (call) {
-        if (!make_error_reply(call, (struct sr_reply_head){.epoch = c->flags.epoch}))
+        if (!sr_reply_make_error(&call->moved, (struct sr_reply_head){.epoch = c->flags.epoch}))
             return false;
         call->queued = NULL;
         set_state(call, SR_CALL_MOVED);
         struct sr_doorbell own = c->endpoint.bell;
         sr_doorbell_ring(&own); /* another thread may be waiting for it */
     }
-    unqueue(c, queued);
+    sr_backlog_remove(&c->backlog, queued);
     return true;
 }
 
 static void stage_queued(struct sr_client *c)
 {
-    while (c->first_queued) {
-        struct sr_queued *queued = next_to_leave(c);
+    while (c->backlog.first) {
+        struct sr_queued *queued = sr_backlog_next(&c->backlog);
         if (queued->overflow)
             free_answered_overflow(c);
         uint32_t slot = take_slot(c, queued->need);
@@ -449,7 +326,7 @@ static void stage_queued(struct sr_client *c)
         }
         memcpy(slot_at(c, slot), queued->slot, queued->need.request);
         stage(c, slot, queued->call, queued->sharer);
-        unqueue(c, queued);
+        sr_backlog_remove(&c->backlog, queued);
     }
 }
 
@@ -492,7 +369,7 @@ void sr_client_publish(struct sr_client *c)
     stage_queued(c);
     if (c->staged)
         open_staged_slots(c);
-    set_backlog(c, c->first_queued);
+    set_backlog(c, c->backlog.first);
     leave_room_if_idle(c);
 }
 
@@ -512,9 +389,10 @@ static int find_place(struct sr_client *c, struct sr_call *call, uint64_t size)
     }
     struct sr_need need = {
         .request = g->request_at + (call->head.operation == SR_CALL ? size : 0),
-        .reply = sizeof(struct sr_reply_head) + sr_max(reply_bytes(g, &call->head), SR_ERROR_BYTES),
+        .reply =
+            sizeof(struct sr_reply_head) + sr_max(sr_reply_bytes(g, &call->head), SR_ERROR_BYTES),
     };
-    call->slot = c->first_queued || overflow ? NO_SLOT : take_slot(c, need);
+    call->slot = c->backlog.first || overflow ? NO_SLOT : take_slot(c, need);
     if (call->slot != NO_SLOT) {
         call->request = slot_at(c, call->slot) + g->request_at;
         return SHM_RING_OK;
@@ -566,7 +444,7 @@ void sr_call_send(struct sr_client *c, struct sr_call *call)
         return;
     }
     queued->sharer = sharer;
-    enqueue(c, queued, call->sharer);
+    sr_backlog_add(&c->backlog, queued, call->sharer);
     set_state(call, SR_CALL_QUEUED);
     set_backlog(c, true);
 }
@@ -577,14 +455,11 @@ static int fetch_object(struct sr_client *c, struct sr_call *call)
     const struct sr_record *record = &c->geometry->records[sr_reply_side(&call->head)];
     if (!record->is_object)
         return SHM_RING_OK;
-    if (!call->moved && !call->readers) {
-        const char *at = slot_at(c, call->slot) + c->geometry->reply_head_at;
-        struct sr_reply_head head = *(const volatile struct sr_reply_head *)at;
-        if (overflow_of_reply(c, call, &head) && !move_reply(c, call))
-            return sr_fail_segment(ENOMEM, "out of memory");
-    }
-    if (!call->object_bytes)
-        call->object_bytes = sr_object_room(record) - SR_OBJECT_HEAD;
+    if (!call->moved.data && !call->readers &&
+        sr_reply_overflows(c->geometry, &call->head, slot_at(c, call->slot)) &&
+        !move_reply(c, call))
+        return sr_fail_segment(ENOMEM, "out of memory");
+    call->object_bytes = sr_max(call->moved.overflow, sr_object_room(record) - SR_OBJECT_HEAD);
     return SHM_RING_OK;
 }
 
@@ -594,7 +469,7 @@ int sr_call_collect(struct sr_client *c, struct sr_call *call, const char **repl
     if (status)
         return status;
     const char *at =
-        call->moved ? call->moved : slot_at(c, call->slot) + c->geometry->reply_head_at;
+        call->moved.data ? call->moved.data : slot_at(c, call->slot) + c->geometry->reply_head_at;
     struct sr_reply_head head = *(const volatile struct sr_reply_head *)at;
     *reply = at + sizeof head;
     if (head.error_bytes >= SR_ERROR_BYTES)
@@ -619,8 +494,8 @@ void sr_call_forget(struct sr_call *call)
 {
     if (call->state == SR_CALL_FILLING)
         free(call->queued);
-    free(call->moved);
-    call->moved = NULL;
+    free(call->moved.data);
+    call->moved.data = NULL;
     set_state(call, SR_CALL_ENDED);
 }
 
@@ -650,7 +525,7 @@ void sr_call_end(struct sr_client *c, struct sr_call *call, bool deliver)
     if (state == SR_CALL_QUEUED && deliver)
         call->queued->call = NULL;
     else if (state == SR_CALL_QUEUED)
-        unqueue(c, call->queued);
+        sr_backlog_remove(&c->backlog, call->queued);
     else if (state != SR_CALL_MOVED && !call->queued)
         vacate(c, call->slot, !was_sent || call->collected);
     if (c->geometry->has_objects)
@@ -659,7 +534,7 @@ void sr_call_end(struct sr_client *c, struct sr_call *call, bool deliver)
         sr_sharers_end_call(&c->sharers, call->sharer, call->collected);
     sr_call_forget(call);
     c->calls--;
-    if (c->first_queued || state == SR_CALL_QUEUED || withdraws)
+    if (c->backlog.first || state == SR_CALL_QUEUED || withdraws)
         sr_client_publish(c);
     leave_room_if_idle(c);
 }
@@ -675,27 +550,23 @@ bool sr_client_has_unanswered(const struct sr_client *c, const struct sr_sharer 
         for (uint64_t open = sr_client_open(c, word) & ~c->withdrawn[word]; open;)
             if (is_of(c->sharer_in[word * 64 + sr_pop_bit(&open)], sharer))
                 return true;
-    return sharer ? sharer->queued : c->first_queued != NULL;
+    return sharer ? sharer->queued : c->backlog.first != NULL;
 }
 
 void sr_client_drop_queued(struct sr_client *c, const struct sr_sharer *sharer)
 {
-    for (struct sr_queued *queued = c->first_queued, *next; queued && (!sharer || sharer->queued);
+    for (struct sr_queued *queued = c->backlog.first, *next; queued && (!sharer || sharer->queued);
          queued = next) {
         next = queued->next;
         if (!queued->call && is_of(queued->sharer, sharer))
-            unqueue(c, queued);
+            sr_backlog_remove(&c->backlog, queued);
     }
     sr_client_publish(c);
 }
 
 void sr_client_remove_sharer(struct sr_client *c, struct sr_sharer *sharer)
 {
-    for (struct sr_queued *queued = c->last_queued; sharer->queued; queued = queued->previous)
-        if (queued->owner == sharer) {
-            queued->owner = NULL;
-            sharer->queued--;
-        }
+    sr_backlog_disown(&c->backlog, sharer);
     sr_sharers_leave(&c->sharers, sharer);
     if (atomic_load_explicit(&c->block->coming, memory_order_relaxed)) {
         announce_coming(c); /* a batch may be waiting for it */

@@ -9,9 +9,8 @@
  *     sr_call_end(c, &call);              at any point after its beginning
  *
  * A call takes the lowest free slot (slot.h), so a lone caller touches only the first. When none is
- * free, replies that nobody has collected are moved out, and if that frees none either, the request
- * waits in private memory. Each sharer's requests leave from there in order, except that one
- * which has spent much of its timeout there lets fresher ones go first.
+ * free, replies that nobody has collected are moved out (reply.h), and if that frees none either,
+ * the request waits in private memory (backlog.h).
  *
  * Threads may share a client if they hold one lock around each of these functions. Filling a
  * request, reading a reply and waiting need none. A client with state or params has one call at a
@@ -19,9 +18,9 @@
 #ifndef SR_CLIENT_H
 #define SR_CLIENT_H
 
+#include "backlog.h"
 #include "flags.h"
-#include "room.h"
-#include "sharers.h"
+#include "reply.h"
 
 enum sr_call_state {
     SR_CALL_ENDED, /* or not begun */
@@ -37,7 +36,7 @@ struct sr_call {
     char *request;
     uint32_t slot;
     struct sr_queued *queued;
-    char *moved;
+    struct sr_moved moved;
     uint64_t object_bytes; /* the most that a reply which is an object can have, once collected */
     uint32_t readers;      /* who are reading its reply where it lies */
     bool collected;
@@ -49,18 +48,6 @@ struct sr_call {
     bool blocking; /* a thread waits for it, and will probably ask again */
 
     bool reply_lost; /* the caller sets it, if it collected the reply and could not pass it on */
-};
-
-/* A request that waits for a slot. */
-struct sr_queued {
-    struct sr_queued *next, *previous;
-    struct sr_call *call;    /* or NULL if nobody wants the reply */
-    uint64_t sharer;         /* its number, or 0 */
-    struct sr_sharer *owner; /* the same sharer, until it leaves */
-    bool early;              /* it was put ahead of other sharers' requests */
-    struct sr_need need;
-    uint64_t overflow; /* the bytes of an object that no slot has room for; they follow `need` */
-    _Alignas(16) char slot[]; /* the start of one */
 };
 
 struct sr_client {
@@ -79,13 +66,11 @@ struct sr_client {
     uint64_t overflowed[SR_SLOT_WORDS];    /* its request may have; see overflow.h */
     uint64_t may_ask_again[SR_SLOT_WORDS]; /* its caller may, once it has the reply */
     uint32_t staged, calls;
-    bool backlog; /* as in the lane's block */
+    bool shows_backlog; /* as in the lane's block */
     int64_t last_asked_at;
     int64_t version;       /* of the last reply, or -1 */
     int64_t death_seen_at; /* of a server's batcher, or 0 */
-    struct sr_queued *first_queued, *last_queued, *last_early;
-    struct sr_queued *last_stale; /* up to this one, they leave only when no other waits */
-    uint32_t early;               /* how many of the queued requests are */
+    struct sr_backlog backlog;
     struct sr_sharers sharers;
     struct sr_flags flags;
     uint8_t staged_slots[SR_MAX_SLOTS];
@@ -145,11 +130,6 @@ void sr_client_remove_sharer(struct sr_client *c, struct sr_sharer *sharer);
 static inline uint32_t sr_patience_us(double seconds)
 {
     return seconds > 0 && seconds < 3600 ? (uint32_t)(seconds * 1e6) + 1 : 0;
-}
-
-static inline struct sr_queued *sr_client_first_fresh(const struct sr_client *c)
-{
-    return c->last_stale ? c->last_stale->next : c->first_queued;
 }
 
 /* The slots of one word whose requests await their replies. */

@@ -104,7 +104,7 @@ static void collect(struct sr_client *c, struct sr_call *one)
     int status = sr_call_collect(c, one, &reply);
     if (status != SHM_RING_MISUSE && ok(status) && one->head.operation != SR_SET_PARAMS) {
         uint64_t size = sr_payload_offset(record, extent, record->count);
-        if (!one->moved) {
+        if (!one->moved.data) {
             check_in_lane(c->endpoint.place.index, reply, size);
             check_allocated(c, reply, size);
         }
@@ -161,7 +161,7 @@ static void send_one(struct sr_client *c, struct sr_call *one)
  */
 static void flood(struct sr_client *c)
 {
-    for (int i = 0; i < 2 * SR_MAX_SLOTS && !c->first_queued; i++) {
+    for (int i = 0; i < 2 * SR_MAX_SLOTS && !c->backlog.first; i++) {
         struct sr_call one;
         if (!ok(sr_call_begin(c, &one, (struct sr_request_head){.rows = 1}, 0)))
             return;

@@ -77,7 +77,7 @@ static bool is_over(const struct visit *visit, const struct sr_call *call, enum 
     case CAUGHT_UP:
         return !sr_client_is_behind(c);
     case EMPTY_QUEUE:
-        return !c->first_queued;
+        return !c->backlog.first;
     default:
         return !sr_client_has_unanswered(c, visit->client ? &visit->client->sharer : NULL);
     }

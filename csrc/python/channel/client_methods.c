@@ -126,7 +126,7 @@ static int send_pending(struct visit *visit, Pending *pending, struct sr_request
         return -1;
     }
     pending_adopt(pending, visit);
-    bool needs_pump = delivery == SUBMITTED && visit->core->first_queued && !visit->seat->pumping;
+    bool needs_pump = delivery == SUBMITTED && visit->core->backlog.first && !visit->seat->pumping;
     if (needs_pump && start_pump(visit->seat)) {
         pending_give_up(pending);
         return -1;

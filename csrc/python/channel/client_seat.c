@@ -61,7 +61,7 @@ ClientSeat *seat_sibling(const ClientSeat *seat)
 
 void seat_close_if_unused(ClientSeat *seat, bool failed)
 {
-    bool has_work = is_seated(&seat->endpoint) && seat_core(seat)->first_queued;
+    bool has_work = is_seated(&seat->endpoint) && seat_core(seat)->backlog.first;
     if (!seat->clients && !has_work && !seat->endpoint.closed)
         endpoint_close(&seat->endpoint, failed);
 }

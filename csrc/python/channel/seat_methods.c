@@ -44,7 +44,7 @@ static PyObject *poll_seat(ClientSeat *seat, PyObject *Py_UNUSED(ignored))
         return NULL;
     if (endpoint_status(&seat->endpoint, call_poll_channel(visit.core)))
         return leave(&visit, NULL);
-    const struct sr_queued *first = sr_client_first_fresh(visit.core);
+    const struct sr_queued *first = sr_backlog_first_fresh(&visit.core->backlog);
     while (first && first->early)
         first = first->next;
     int64_t asked_at = first ? ((const struct sr_request_head *)first->slot)->asked_at : SR_NEVER;
