@@ -11,6 +11,12 @@ static struct sr_requests list_of(struct sr_request *request)
     return list;
 }
 
+static void watch(struct sr_batcher *b, const struct sr_caller *caller)
+{
+    uint32_t index = (uint32_t)(caller - b->callers);
+    atomic_fetch_or(&b->block->watched[index / 64], sr_bit(index));
+}
+
 /* The last batcher may have died between clearing a lane's bit and looking again, so set each. */
 static void open_new_lanes(struct sr_batcher *b)
 {
@@ -26,7 +32,7 @@ static void open_new_lanes(struct sr_batcher *b)
         for (uint32_t word = 0; word < b->geometry->slot_words; word++)
             caller->noticed[word] = caller->answered[word] =
                 atomic_load(&caller->block->answered[word]);
-        atomic_fetch_or(&b->block->watched[b->opened / 64], sr_bit(b->opened));
+        watch(b, caller);
         b->opened++;
     }
 }
@@ -247,8 +253,12 @@ void sr_intake_free_orphaned_objects(struct sr_batcher *b)
     b->tidied_at = b->now;
     for (struct sr_caller *caller = b->callers; caller < b->callers + b->opened; caller++) {
         uint32_t taken = sr_seat_read(segment, (struct sr_place){.index = caller->index}).taken;
-        if (taken != caller->tidied && sr_overflow_free_if_orphaned(segment, caller->index))
+        if (taken == caller->tidied)
+            continue;
+        if (sr_overflow_free_if_orphaned(segment, caller->index))
             caller->tidied = taken;
+        else if (sr_open_slots(caller->block))
+            watch(b, caller); /* its client may have died before it could knock */
     }
 }
 

@@ -1,6 +1,4 @@
 /* The victim puts, gets, or waits for a message. */
-#include <sys/stat.h>
-
 #include "stepper.h"
 
 static const struct sr_place READER = {.reader = true};
@@ -178,15 +176,8 @@ static bool judge_wait(bool killed)
 
 /* The victim puts or gets "a" as an object that is larger than the lane; see ring/spill.h. */
 
-enum { SPILLED_BYTES = 20000 };
+enum { SPILLED_BYTES = 8000 }; /* two pages, and each is written to */
 static blkcnt_t blocks_when_empty;
-
-static blkcnt_t blocks(void)
-{
-    struct stat facts;
-    CHECK(!fstat(segment->fd, &facts));
-    return facts.st_blocks;
-}
 
 static void put_spilled(char id)
 {

@@ -265,6 +265,13 @@ void check_seat(struct sr_place place, enum sr_seat_state state, uint32_t taken,
     CHECK(view.state == state && view.taken == taken && view.lost == lost);
 }
 
+blkcnt_t blocks(void)
+{
+    struct stat facts;
+    CHECK(!fstat(segment->fd, &facts));
+    return facts.st_blocks;
+}
+
 void add_to_trail(const struct message *messages, unsigned count)
 {
     CHECK(strlen(trail) + count < sizeof trail);
@@ -281,8 +288,8 @@ void drain(struct sr_consumer *c)
 /* An argument picks the scenarios whose names contain it. */
 int main(int argc, char **argv)
 {
-    const struct scenario *lists[] = {ring_scenarios, seat_scenarios, channel_scenarios,
-                                      queue_scenarios, latest_scenarios};
+    const struct scenario *lists[] = {ring_scenarios,     seat_scenarios,  channel_scenarios,
+                                      overflow_scenarios, queue_scenarios, latest_scenarios};
     unsigned total = 0, scenarios = 0;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared != MAP_FAILED);

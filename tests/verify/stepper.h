@@ -5,6 +5,8 @@
 #ifndef STEPPER_H
 #define STEPPER_H
 
+#include <sys/stat.h>
+
 #include "harness.h"
 
 struct scenario {
@@ -23,7 +25,7 @@ struct scenario {
 
 /* Each list ends with an empty entry. */
 extern const struct scenario ring_scenarios[], seat_scenarios[], channel_scenarios[],
-    queue_scenarios[], latest_scenarios[];
+    overflow_scenarios[], queue_scenarios[], latest_scenarios[];
 
 extern const struct scenario *scenario;
 extern struct sr_segment *segment;
@@ -49,6 +51,9 @@ struct sr_endpoint *try_for_seat(int (*take)(const struct sr_segment *, struct s
 
 /* Probes the seat, and checks what it then says. */
 void check_seat(struct sr_place place, enum sr_seat_state state, uint32_t taken, uint32_t lost);
+
+/* The memory that the segment's file takes. */
+blkcnt_t blocks(void);
 
 /* Ids are letters here. `trail` holds those that the referee has received, in order. */
 extern char trail[];
