@@ -49,6 +49,10 @@ class Future(Job, concurrent.futures.Future[_T]):
         engine = self._engine
         return engine is not None and not self.done() and engine.is_running(self)
 
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return text.replace("state=pending", "state=running") if self.running() else text
+
     def _finish(self, index: int, succeeded: bool, value: Any) -> None:
         try:
             if succeeded:

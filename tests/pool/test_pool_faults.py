@@ -217,3 +217,21 @@ def test_an_owner_that_is_interrupted_or_killed_leaves_no_worker(front, number):
     assert len(pids) == 4 and owner.returncode == -number
     assert errors.count("KeyboardInterrupt") == (number == signal.SIGINT)
     wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_a_pool_that_cannot_start_all_its_workers_leaves_none():
+    started = []
+
+    class Scarce(FORK.Process):
+        def start(self):
+            if len(started) == 2:
+                raise OSError("no more processes")
+            super().start()
+            started.append(self.pid)
+
+    class Context(type(FORK)):
+        Process = Scarce
+
+    with pytest.raises(OSError, match="no more processes"):
+        Pool(3, context=Context())
+    assert len(started) == 2 and not any(map(is_running, started))

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import functools
+import io
 import itertools
 import multiprocessing
 import multiprocessing.pool
@@ -42,6 +43,14 @@ def with_callbacks(start):
     return seen, result.ready(), result.successful(), outcome(result.get)
 
 
+def with_a_progress_bar(pool):
+    class Bar(pytest.importorskip("tqdm").tqdm):
+        monitor_interval = 0  # or it would leave a thread
+
+    shown = io.StringIO()
+    return list(Bar(pool.imap(square, range(9)), total=9, file=shown)), "9/9" in shown.getvalue()
+
+
 def make_closure():
     return lambda: 42
 
@@ -66,6 +75,7 @@ POOL_PROGRAMS = {
     "imap of a broken iterable": lambda pool: steps(pool.imap(square, breaks_after(2)), 2),
     "imap of no iterable": lambda pool: steps(pool.imap(square, 5), 2)[0][0],
     "imap_unordered": lambda pool: sorted(pool.imap_unordered(square, range(3000), 1)),
+    "tqdm": with_a_progress_bar,
     "chunksize 0": lambda pool: pool.imap(square, [1], 0),
     "callback": lambda pool: with_callbacks(functools.partial(pool.apply_async, square, (3,))),
     "error callback": lambda pool: with_callbacks(
@@ -134,6 +144,13 @@ def test_the_error_of_an_iterable_comes_after_its_results(pools):
     assert [each[0] for each in steps(results, 2)] == [OSError, StopIteration]
 
 
+def test_map_raises_where_the_standard_one_loses_results(pools):
+    with pytest.raises(ValueError, match="Chunksize"):
+        pools[1].map(square, [1, 2], 0)
+    with pytest.raises(StopIteration):
+        pools[1].map(next, [iter([1]), iter([])])
+
+
 def test_the_remote_traceback_is_the_cause(pools):
     with pytest.raises(KeyError) as raised:
         pools[1].apply(FAIL_ON_3, (3,))
@@ -200,6 +217,7 @@ def test_a_future_is_cancelled_only_before_it_runs(tmp_path):
         others = [executor.submit((tmp_path / str(n)).touch) for n in range(20)]
         wait_until(first.running)
         assert not first.cancel() and not others[0].running()
+        assert "state=running" in repr(first) and "state=pending" in repr(others[0])
         assert all(future.cancel() and future.cancel() for future in others[:10])
         assert len(concurrent.futures.wait(others[:10], PATIENCE).done) == 10
         last = executor.submit(square, 3)

@@ -143,3 +143,21 @@ def test_an_iterable_may_wait_for_its_own_results():
             assert results.next(PATIENCE) == expected
             inputs.put(expected if expected < 256 else None)
         assert list(results) == []
+
+
+class NeverDaemonic(FORK.Process):
+    daemon = property(lambda self: False, lambda self, value: None)
+
+
+class NestingContext(type(FORK)):
+    Process = NeverDaemonic
+
+
+def squares_from_a_pool(count):
+    with Pool(1, context=FORK) as pool:
+        return pool.map(square, range(count))
+
+
+def test_a_context_can_let_workers_have_pools_of_their_own():
+    with Pool(1, context=NestingContext()) as pool:
+        assert pool.apply(squares_from_a_pool, (3,)) == [0, 1, 4]
