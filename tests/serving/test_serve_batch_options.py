@@ -97,7 +97,7 @@ def test_with_restarts_a_hung_batch_fails_only_the_request_at_fault():
         assert all(pending.result() == number + 1 for number, pending in pendings.items())
 
 
-def tuned(most, seconds_for, batches):
+def tuned(most, seconds_for, batches, without_a_core=0.0):
     """Return the threads of each batch, for a model whose rows take so long."""
     threads, used, untimed = [1], [], 0
     tuner = ThreadTuner(most, threads.append)
@@ -106,7 +106,8 @@ def tuned(most, seconds_for, batches):
         rows = 1 + batch * 7 % 12
         untimed -= 1
         if untimed < 0:
-            untimed = tuner.observe(0, rows, rows * seconds_for(threads[-1], batch))
+            seconds = rows * seconds_for(threads[-1], batch)
+            untimed = tuner.observe(0, rows, seconds + without_a_core, seconds)
     return used
 
 
@@ -120,6 +121,11 @@ def test_a_small_model_never_gets_more_threads_and_a_change_of_load_is_followed(
     assert set(tuned(8, lambda threads, _: 1e-5 / threads, 500)) == {1}
     used = tuned(2, lambda threads, batch: 0.01 * threads ** (1 if batch < 300 else -1), 3000)
     assert used[:300].count(1) > 250 and used[-1000:].count(2) > 950
+
+
+def test_a_small_model_gets_no_trial_for_a_slow_batch_or_for_the_loss_of_its_core():
+    assert set(tuned(2, lambda _, batch: 1e-5 if batch % 3 else 0.01, 500)) == {1}
+    assert set(tuned(2, lambda *_: 1e-5, 500, without_a_core=0.004)) == {1}
 
 
 Layer = collections.namedtuple("Layer", "w b")

@@ -198,10 +198,11 @@ class Pipeline:
     def _launch_timed(self, rows: int) -> int:
         """There is a tuner only on the CPU, where a batch is done when its launch returns."""
         assert self._tuner
-        station, began = self._free[-1], time.perf_counter()
+        station, began, cpu_began = self._free[-1], time.perf_counter(), time.thread_time()
         self._launch(rows)
-        seconds = time.perf_counter() - began
-        return self._tuner.observe(station.call.number, rows * max(station.length, 1), seconds)
+        seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
+        items = rows * max(station.length, 1)
+        return self._tuner.observe(station.call.number, items, seconds, cpu_seconds)
 
     @staticmethod
     def _start(station: Station) -> list[Array] | None:

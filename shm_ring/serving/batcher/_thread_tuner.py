@@ -11,8 +11,11 @@ import random
 import statistics
 from collections.abc import Callable, Hashable
 
-# A shorter batch gains little from threads, and their spinning takes cores from the callers.
-_LEAST_SECONDS = 0.001
+# A shorter batch gains little from threads, and their spinning takes cores from the callers. This
+# is CPU time, since any batch lasts long if a caller takes its core. It must hold for a few batches
+# in a row, since cold caches or a garbage collection can slow one.
+_LEAST_CPU_SECONDS = 0.001
+_LONG_IN_A_ROW = 3
 _SAMPLES = 3  # of each of the two numbers
 _LONGEST_TRIAL = 48  # batches
 _MARGIN = 1.15  # by which more threads must be faster
@@ -30,11 +33,17 @@ class ThreadTuner:
         self._random = random.Random(0)
         self._times: dict[Hashable, dict[int, list[float]]] = {}  # by kind and threads, per item
         self._batches = 0  # of the trial that is under way
+        self._long_in_a_row = 0
 
-    def observe(self, method: int, items: int, seconds: float) -> int:
+    def observe(self, method: int, items: int, seconds: float, cpu_seconds: float) -> int:
         """Take one batch's time. Return how many batches may pass before the next is timed."""
-        if not self._batches and self._best == 1 and seconds < _LEAST_SECONDS:
-            return _SHORTEST_REST
+        if not self._batches and self._best == 1:
+            if cpu_seconds < _LEAST_CPU_SECONDS:
+                self._long_in_a_row = 0
+                return _SHORTEST_REST
+            self._long_in_a_row += 1
+            if self._long_in_a_row < _LONG_IN_A_ROW:
+                return 0
         self._batches += 1
         best, rival = self._best, self._rivals[0]
         times = self._times.setdefault((method, items.bit_length()), {best: [], rival: []})
@@ -55,7 +64,7 @@ class ThreadTuner:
         self._best = winner
         self._use(winner)
         self._times.clear()
-        self._batches = 0
+        self._batches = self._long_in_a_row = 0
         self._untried = max(self._untried - 1, 0)
         self._rest = 2 * _SHORTEST_REST if has_changed else min(2 * self._rest, _LONGEST_REST)
         return 0 if self._untried else self._rest
