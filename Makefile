@@ -10,12 +10,12 @@ ifeq ($(PYTHON),$(VENV)/bin/python)
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra)) $(EXTENSION)
 $(EXTENSION): | $(VENV)/.has-demo
 OLDEST_GYMNASIUM := build/gymnasium-1.1
-test: build/timm
+test test-models: build/timm
 else
 needs = linked
 endif
 
-.PHONY: demo quick test test-conda test-oldest-numpy test-gvisor test-on lint verify soak
+.PHONY: demo quick test test-models test-conda test-oldest-numpy test-gvisor test-on lint verify soak
 .PHONY: bench gpu gpu-rehearsal wheels build linked clean
 
 demo: $(call needs,demo)
@@ -31,6 +31,10 @@ test: $(call needs,test) $(OLDEST_GYMNASIUM)
 	$(PYTHON) -m pytest -n auto --dist worksteal
 	$(if $(OLDEST_GYMNASIUM),PYTHONPATH=$(CURDIR)/$(OLDEST_GYMNASIUM) $(PYTHON) -m pytest -q -n auto \
 		tests/vector/test_vector_oracle.py tests/vector/test_vector_use.py)
+
+# JAX, DETR, Whisper, T5 and a pipeline. The first run downloads about 1 GB.
+test-models: $(call needs,test-models)
+	$(PYTHON) -m pytest -m models tests/models
 
 # The short part again, in the other places where users run it. Two targets need micromamba.
 ENVS ?= build/envs

@@ -101,6 +101,12 @@ def with_dev_shm(size):
     pytest.skip("unshare may not mount a small /dev/shm here")
 
 
+def environment_with_timm():
+    """The Makefile keeps timm and torchvision apart from the other packages."""
+    folders = ROOT / "tests" / "timm_boot", ROOT / "build" / "timm"
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
 def run(command, patience=100, **options):
     """Run a command that must succeed, and return it with its output."""
     done = subprocess.run(

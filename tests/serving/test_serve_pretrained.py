@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import torch
 import shm_ring
 from shm_ring import Args, Ragged
 
-from support import ROOT, python, run
+from support import environment_with_timm, python, run
 
 pytestmark = pytest.mark.timeout(300)
 assert_near = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4)
@@ -75,17 +74,9 @@ RESNET = """
     print("equal")
 """
 
-# torchvision's operators load only beside their own build of torch. ResNet needs none of them.
-WITHOUT_OPERATORS = """
-import torch
-torch.library.register_fake = lambda *_, **__: lambda function: function
-"""
 
-
-def test_resnet18_from_timm(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_OPERATORS)
-    path = os.pathsep.join([str(tmp_path), str(ROOT / "build" / "timm")])
-    verdict = run(python(RESNET), patience=280, env=os.environ | {"PYTHONPATH": path}).stdout
+def test_resnet18_from_timm():
+    verdict = run(python(RESNET), patience=280, env=environment_with_timm()).stdout
     if "not installed" in verdict or "cannot be downloaded" in verdict:
         pytest.skip(verdict.splitlines()[0])
     assert verdict == "equal\n"
