@@ -10,13 +10,12 @@ the old one ends, and no request fails. docs/services.md explains each part.
 """
 
 import argparse
-import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from fastapi import Body, FastAPI, HTTPException, Request, Response
+from fastapi import Body, FastAPI, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -67,23 +66,22 @@ def main() -> None:
 
 # The web workers.
 
-
-@contextlib.asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
-    with shm_ring.connect(NAME, timeout=None) as model:  # waits for the first model process
-        yield {"model": model}
+app = FastAPI()
 
 
-app = FastAPI(lifespan=lifespan)
+@functools.cache
+def model() -> shm_ring.Client:
+    """One client for all of this worker's requests. It raises until the first model is up."""
+    return shm_ring.connect(NAME)
 
 
 @app.post("/embed")
-async def embed(request: Request, text: Annotated[str, Body(embed=True)]) -> list[float]:
+async def embed(text: Annotated[str, Body(embed=True)]) -> list[float]:
     try:
-        return (await request.state.model.acall(text, timeout=TIMEOUT)).tolist()
+        return (await model().acall(text, timeout=TIMEOUT)).tolist()
     except shm_ring.SpecError as error:  # the text is too long
         raise HTTPException(422, str(error)) from None
-    except (shm_ring.Timeout, shm_ring.PeerDied):
+    except (shm_ring.Timeout, shm_ring.PeerDied, shm_ring.SegmentError):
         raise HTTPException(503, "the model is busy or down", {"Retry-After": "1"}) from None
 
 

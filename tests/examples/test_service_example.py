@@ -93,8 +93,9 @@ def metrics(url):
 
 @pytest.mark.timeout(300)
 def test_the_embedding_service_from_its_start_to_its_models_death(service, expected):
-    web, url = service.start_uvicorn(workers=2, timeout=200)  # which waits for the model
+    web, url = service.start_uvicorn(workers=2, timeout=200)
     hasty, hasty_url = service.start_uvicorn(workers=1, timeout=0.1)
+    assert post(url, "too early").status_code == 503
     first, _ = service.deploy()
     np.testing.assert_allclose(asyncio.run(embed_all(url)), expected, atol=1e-5)
     too_long = post(url, "x" * 5000)
