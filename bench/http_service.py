@@ -111,6 +111,9 @@ class _RunningSite:
             callers.sample(self._port, self._texts, self._expected)
 
     def sample(self) -> Sample:
+        pids = machine.family(self._program.pid)
+        before = machine.cpu_seconds(pids)
         with self._program.resumed():
             sample = callers.sample(self._port, self._texts, self._expected)
-        return {**sample, "memory_mb": machine.memory_mb(machine.family(self._program.pid))}
+        cpu_us = (machine.cpu_seconds(pids) - before) / len(self._texts) * 1e6
+        return {**sample, "cpu_us": cpu_us, "memory_mb": machine.memory_mb(pids)}

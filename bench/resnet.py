@@ -13,7 +13,8 @@ import shm_ring
 from .payloads import WrongPayload
 
 _CALLERS = 4
-_WARM_UP = 6  # calls of each caller
+_WARM_UP = 2  # calls of each caller
+_WARM_UP_OF_DEFAULT = 16  # in which it makes its first choice
 _CALLS_PER_SECOND = 4  # of each caller, for each second of a sample
 
 
@@ -51,7 +52,7 @@ def measure(choices: list[int | None], repeats: int, seconds: float) -> list[lis
         for threads in choices:
             server = shm_ring.serve(model, example=images[0], device="cpu", threads=threads)
             clients.append(stack.enter_context(server).client())
-            rate(clients[-1], _WARM_UP)
+            rate(clients[-1], _WARM_UP if threads else _WARM_UP_OF_DEFAULT)
         rates: list[list[float]] = [[] for _ in choices]
         for _ in range(repeats):
             for client, own in zip(clients, rates, strict=True):
