@@ -80,7 +80,8 @@ $(BUILD)/$(1)/step: $$($(1)_base) $(patsubst %.c,$(BUILD)/$(1)/%.o,$(wildcard st
 		-Wl,-z,now,--wrap=sr_os_now,--wrap=sr_os_now_roughly,--wrap=sr_os_futex_wait
 
 $(BUILD)/$(1)/fuzz: $$($(1)_base) $(patsubst %.c,$(BUILD)/$(1)/%.o,$(wildcard fuzz*.c))
-	$($(1)) $(COMMON) $$^ -o $$@ -Wl,--wrap=sr_os_reserve_addresses,--wrap=sr_os_unmap
+	$($(1)) $(COMMON) $$^ -o $$@ \
+		-Wl,--wrap=sr_os_reserve_addresses,--wrap=sr_os_map_file,--wrap=sr_os_unmap
 endef
 $(foreach name,plain tsan asan aarch64,$(eval $(call flavour,$(name))))
 

@@ -36,6 +36,12 @@ int __wrap_sr_os_reserve_addresses(size_t size, char **base)
     return error;
 }
 
+int __wrap_sr_os_map_file(int fd, uint64_t offset, size_t size, char **base)
+{
+    int error = __wrap_sr_os_reserve_addresses(size, base);
+    return error ? error : sr_os_map(*base, size, fd, offset);
+}
+
 void __real_sr_os_unmap(char *base, size_t size);
 void __wrap_sr_os_unmap(char *base, size_t size)
 {
@@ -171,7 +177,8 @@ static struct sr_field random_field(void)
     return field;
 }
 
-/* Gives each method a field or two each way, and makes some requests and replies ragged. */
+/* Gives each method a field or two each way, and makes some requests and replies ragged, or
+ * objects. */
 static void plan_calls(struct sr_plan *plan, struct sr_field *field)
 {
     bool has_length = false;
@@ -181,9 +188,18 @@ static void plan_calls(struct sr_plan *plan, struct sr_field *field)
         bool request = side % 2 == SR_REQUEST && side != SR_STATE;
         plan->method_fields += side < SR_SIDES ? 0 : count;
         has_length &= side % 2 == SR_REPLY;
+        if (count == 1 && !plan->rows && side != SR_STATE && side != SR_PARAMS && draw(2)) {
+            *field++ = (struct sr_field){"",
+                                         'u',
+                                         1,
+                                         .ragged = SR_RAGGED_OBJECT,
+                                         .max = SR_OBJECT_HEAD + (uint32_t)draw(40),
+                                         .side = side};
+            continue;
+        }
         for (; count--; field++) {
             field->side = side;
-            field->ragged = draw(2) ? 0 : request ? (uint32_t)draw(SR_RAGGED_KINDS) : has_length;
+            field->ragged = draw(2) ? 0 : request ? (uint32_t)draw(SR_RAGGED_OBJECT) : has_length;
             field->max = request ? 1 + (uint32_t)draw(longest) : longest;
             has_length |= field->ragged == SR_RAGGED_ARRAY;
         }
@@ -304,7 +320,8 @@ static bool run_case(void)
         const struct sr_geometry *g = &attached->geometry;
         char *spec = sr_segment_at(attached, g->fields_at);
         ASAN_POISON_MEMORY_REGION(spec, g->lanes_at - g->fields_at);
-        exercise(attached, 80, true);
+        if (!sr_is_latest(g->plan.kind)) /* which latest_fuzz.c uses */
+            exercise(attached, 80, true);
         if (g->plan.kind == SR_CHANNEL && !draw(4)) {
             sr_channel_begin_closing(attached);
             sr_channel_is_drained(attached);

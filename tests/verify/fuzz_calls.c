@@ -1,4 +1,5 @@
-/* A channel's client and batcher, with methods, ragged fields and several calls at once. */
+/* A channel's client and batcher, with methods, ragged fields, objects and several calls at once.
+ */
 #include "fuzz.h"
 
 enum { CLIENTS = 3, CALLS = 4, SHARERS = 2 };
@@ -94,6 +95,12 @@ static void check_allocated(const struct sr_client *c, const char *start, uint64
         CHECK(end <= reply_at + c->room.held[slot].reply);
 }
 
+static void read_last_byte(const char *start, uint64_t size)
+{
+    if (size)
+        (void)*(const volatile char *)(start + size - 1);
+}
+
 static void collect(struct sr_client *c, struct sr_call *one)
 {
     const struct sr_record *record = &c->geometry->records[sr_reply_side(&one->head)];
@@ -104,6 +111,10 @@ static void collect(struct sr_client *c, struct sr_call *one)
     int status = sr_call_collect(c, one, &reply);
     if (status != SHM_RING_MISUSE && ok(status) && one->head.operation != SR_SET_PARAMS) {
         uint64_t size = sr_payload_offset(record, extent, record->count);
+        if (record->is_object) {
+            size = SR_OBJECT_HEAD + sr_min(sr_object_size(reply), one->object_bytes);
+            read_last_byte(reply, size);
+        }
         if (!one->moved.data) {
             check_in_lane(c->endpoint.place.index, reply, size);
             check_allocated(c, reply, size);
@@ -145,6 +156,8 @@ static void send_one(struct sr_client *c, struct sr_call *one)
                             head.operation == SR_CALL ? size : head.rows * record->size);
         }
         sr_payload_pack(record, one->request, extent, columns, 0, extent.length);
+        if (record->is_object && size >= SR_OBJECT_HEAD)
+            memcpy(one->request, &(uint64_t){size - SR_OBJECT_HEAD}, SR_OBJECT_HEAD);
     }
     free_columns(columns);
     if (!began)
@@ -218,6 +231,28 @@ static void read_texts(const struct sr_geometry *g, const struct sr_request *req
     CHECK(in_its_slot);
 }
 
+/* Reads the request, and writes the reply, if they are objects. */
+static void use_objects(const struct sr_batcher *b, const struct sr_request *request)
+{
+    const struct sr_record *record = sr_request_record(b->geometry, request->head.method);
+    uint64_t size = record->is_object ? sr_object_size(request->slot + b->geometry->request_at) : 0;
+    char *base;
+    if (size && !sr_object_fits(record, size) &&
+        !sr_overflow_map_to_read(sr_batcher_area(b, request, SR_REQUEST), size, &base)) {
+        read_last_byte(base, size);
+        sr_os_unmap(base, size);
+    }
+    if (!record[SR_REPLY].is_object)
+        return;
+    size = draw(60);
+    memcpy(request->slot + b->geometry->reply_at, &size, SR_OBJECT_HEAD);
+    if (!sr_object_fits(record + SR_REPLY, size)) {
+        CHECK(!sr_overflow_map_to_write(sr_batcher_area(b, request, SR_REPLY), size, &base));
+        memset(base, 'a', size);
+        sr_os_unmap(base, size);
+    }
+}
+
 static void run_batch(struct sr_batcher *b)
 {
     const struct sr_geometry *g = b->geometry;
@@ -240,8 +275,10 @@ static void run_batch(struct sr_batcher *b)
         CHECK((uint64_t)batch.positions[row] < (uint64_t)g->plan.lanes * g->max_rows);
     if (damaged && !draw(4))
         scribble(b->endpoint.segment);
-    for (struct sr_request *request = batch.members.first; request; request = request->next)
+    for (struct sr_request *request = batch.members.first; request; request = request->next) {
         read_texts(g, request);
+        use_objects(b, request);
+    }
     if (draw(4))
         sr_batcher_scatter(b, &batch, replies, 0);
     else if (!sr_batcher_split(b, &batch))
@@ -267,7 +304,7 @@ void answer(struct sr_batcher *b)
             sr_grouper_observe(&b->groupers[method], items, (int64_t)items * SR_MS);
     }
     sr_batcher_adopt(b, atomic_load(&segment->header->posted), draw(3));
-    run_controls(b);
-    if (b->due)
+    if (b->due) /* as in the binding, it leaves right after the scan */
         run_batch(b);
+    run_controls(b);
 }
