@@ -1,5 +1,6 @@
 """The batcher's loop, for every back end. It does no Python work per request."""
 
+import functools
 import math
 import statistics
 import time
@@ -44,6 +45,12 @@ def _time_a_short_sleep() -> float:
         time.sleep(100e-6)
         durations.append(time.monotonic() - began)
     return statistics.median(durations)
+
+
+def _on_gathered_objects(call: Call, batcher: Batcher) -> Callable[[int], Callable[[], list[Any]]]:
+    """As `Stage.in_place`, for requests that are gathered into a list and not into the stage."""
+    run, gathered = call.__call__, batcher._gathered
+    return lambda rows: functools.partial(run, gathered(0)[2], rows, 0)
 
 
 class Station:
@@ -91,6 +98,9 @@ class Pipeline:
             for call in calls:
                 station.bind(call, batcher)
         self._in_place = None if varies or self._memory else stages[0].in_place(calls[0])
+        takes_objects = [field.ragged for call in calls for field in call.inputs] == ["object"]
+        if takes_objects and len(calls) == 1 and stages[0].in_place(calls[0]):
+            self._in_place = _on_gathered_objects(calls[0], batcher)
         self._busy: deque[Station] = deque()
         self._durations: dict[Any, float] = {}  # on the device, by call and rough size
         # With one stage, the model has finished when it returns, and there is nothing to wait for.
