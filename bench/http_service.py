@@ -23,7 +23,7 @@ from .web import HOST, Site, callers, model
 CASES = {"http": (f"{callers.CALLERS} callers over HTTP: all-MiniLM-L6-v2", "requests/s")}
 EXTRA = tuple(CASES)
 
-_TEXTS_PER_SECOND = 160  # of a sample
+_TEXTS_PER_SECOND = 128  # of a sample
 _MOST_COPIES = 8
 _WORDS = "the a of and in river city light music paper green small old runs finds makes"
 

@@ -66,6 +66,13 @@ def family(root: int) -> list[int]:
     return found
 
 
+def resident_mb(pids: Iterable[int]) -> float:
+    """For growth. Unlike `memory_mb`, it stays the same when a fork copies its parent's pages."""
+    statuses = "".join(_read(pid, "status") for pid in pids)
+    sizes = re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+) kB", statuses, re.MULTILINE)
+    return sum(map(int, sizes)) * 1024 / 1e6
+
+
 def memory_mb(pids: Iterable[int]) -> float:
     """Return what the processes take together, with each shared page counted once.
 

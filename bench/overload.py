@@ -85,14 +85,13 @@ class _Callers:
         try:
             async with asyncio.TaskGroup() as tasks:
                 sending = tasks.create_task(self._send(rate, tasks))
-                await asyncio.sleep(seconds)  # in which the queues fill
-                memory = machine.memory_mb(pids)
-                await asyncio.sleep(_TIMEOUT)  # as that held up the calls
+                await asyncio.sleep(5 * _TIMEOUT)  # in which the queues fill
+                memory = machine.resident_mb(pids)
                 began, in_time, sent = time.monotonic(), self._in_time, self._sent
-                await asyncio.sleep(2 * seconds)
+                await asyncio.sleep(max(seconds, 5 * _TIMEOUT))
                 took = time.monotonic() - began
                 in_time, sent = self._in_time - in_time, self._sent - sent
-                growth = machine.memory_mb(pids) - memory
+                growth = machine.resident_mb(pids) - memory
                 sending.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

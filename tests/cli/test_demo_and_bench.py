@@ -83,6 +83,15 @@ def test_serving_bench_runs_every_contender(tmp_path):
             assert 0 < sample["p50_us"] <= sample["p99_us"] and sample["memory_mb"] > 0
 
 
+def test_service_bench_overloads_a_server_and_echoes_objects():
+    done = run([*COMMAND, "bench", "overload", "echo", "--quick", "--json"])
+    twice, ten_times, *echoes = json.loads(done.stdout)["results"]
+    for result in twice, ten_times:
+        assert result["samples"][0].keys() == {"value", "load", "growth_mb"}, result
+    assert 0 < twice["samples"][0]["load"] < ten_times["samples"][0]["load"]
+    assert len(echoes) == 2 and all(result["median"] > 0 for result in echoes)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
