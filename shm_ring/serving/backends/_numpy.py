@@ -105,7 +105,8 @@ def _has_small_floats(value: Any) -> bool:
 def _dtype_of(weight: Weight) -> np.dtype[Any]:
     if weight.dtype in np.sctypeDict:
         return np.dtype(weight.dtype)
-    return np.dtype(getattr(importlib.import_module("ml_dtypes"), weight.dtype))
+    scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), weight.dtype)
+    return np.dtype(scalar)
 
 
 def as_weight(key: str, value: Any) -> tuple[Any, Weight]:
