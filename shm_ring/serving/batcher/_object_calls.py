@@ -32,7 +32,8 @@ class ObjectCall:
     def __call__(self, columns: Sequence[Any], rows: int, length: int) -> list[Any]:
         requests, failures = _unpickle(columns[0])
         # A descriptor or a shared tensor can be claimed only once.
-        claimed = references.received and references.received.pop(threading.get_native_id(), None)
+        received = references.received
+        claimed = received.pop(threading.get_native_id(), None) if received else None
         count = len(requests)  # the model may empty the list
         try:
             replies = _pack(_as_replies(self._function(requests), count)) if count else []
