@@ -12,8 +12,8 @@ import numpy as np
 
 from ..._objects.errors import describe
 from ..._records.convert import Array
-from ..._transport.batcher import Batcher
 from ..backends._protocol import Backend, Call, Stage
+from ._source import BatchSource
 from ._state import ClientState
 from ._thread_tuner import ThreadTuner
 
@@ -47,7 +47,9 @@ def _time_a_short_sleep() -> float:
     return statistics.median(durations)
 
 
-def _on_gathered_objects(call: Call, batcher: Batcher) -> Callable[[int], Callable[[], list[Any]]]:
+def _on_gathered_objects(
+    call: Call, batcher: BatchSource
+) -> Callable[[int], Callable[[], list[Any]]]:
     """As `Stage.in_place`, for requests that are gathered into a list and not into the stage."""
     run, gathered = call.__call__, batcher._gathered
     return lambda rows: functools.partial(run, gathered(0)[2], rows, 0)
@@ -66,7 +68,7 @@ class Station:
         self.flags = np.zeros(max_batch, np.uint8)
         self.added: list[Array] = []
 
-    def bind(self, call: Served, batcher: Batcher) -> None:
+    def bind(self, call: Served, batcher: BatchSource) -> None:
         """Have the call's requests gathered into the stage's buffers."""
         columns: list[Any] = self.stage.columns(call)
         requested = len(columns) - (len(call.memory.fields) if call.memory else 0)
@@ -79,7 +81,7 @@ class Pipeline:
 
     def __init__(
         self,
-        batcher: Batcher,
+        batcher: BatchSource,
         backend: Backend,
         calls: Sequence[Served],
         stages: list[Stage],

@@ -18,7 +18,7 @@ _STAGES = 2
 
 
 class Exchange:
-    """Acts as the `Batcher` of a pipeline whose calls are plans. It holds control messages."""
+    """The `BatchSource` of a pipeline whose calls are plans. It holds control messages."""
 
     def __init__(self, batcher: Batcher, most_bytes: int, due_at: Callable[[], float]) -> None:
         self._batcher, self._due_at, self._max_batch = batcher, due_at, batcher._max_batch
@@ -87,6 +87,16 @@ class Exchange:
         words[_status.SIZES + rows] += 1
         words[_status.BUSY_NS] += time.monotonic_ns() - call.used_at
         self._batcher._scatter_fields(stage, [replies], copy_ns)
+
+    def _restart_clock(self) -> None:
+        self._batcher._restart_clock()
+
+    def _next_control(self) -> tuple[int, bytes, Any] | None:
+        """These are about a client's state, which no plan has."""
+        return self._batcher._next_control()
+
+    def _answer_control(self, state: Any, /) -> None:
+        self._batcher._answer_control(state)
 
     def _split(self, stage: int) -> bool:
         return self._batcher._split(stage)

@@ -3,7 +3,7 @@
 import logging
 import pickle
 import time
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -57,7 +57,7 @@ class SharingJob:
         self._exchange = Exchange(batcher, most_bytes, lambda: self._due_at)
         self._stages = self._backend.stages([], batcher._max_batch)
         self._pipeline = Pipeline(
-            cast(Batcher, self._exchange), self._backend, [], self._stages, self._attend, self
+            self._exchange, self._backend, [], self._stages, self._attend, self
         )
         return self._pipeline
 
