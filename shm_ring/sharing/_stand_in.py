@@ -167,9 +167,11 @@ class _ServedMethod(_Method):
             with _placed(_ALL_HERE):
                 request = Request(self._link, self._label, inputs, outcome, planner)
         except Unservable as error:
-            if not isinstance(error, NotNow):
+            is_lasting = not isinstance(error, NotNow)
+            if is_lasting:
                 self._remember(kind, _Variant(outcome.guard, None))
-            self._link.report(self._label, str(error))
+            if is_lasting or str(error) != IMPORTS:  # torch imports many things at their first use
+                self._link.report(self._label, str(error))
             return outcome.result
         except Error as error:
             self._link.note_failure(error)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import random
+import sys
 import time
 import types
 
@@ -384,3 +385,17 @@ def test_results_are_tensors_of_the_callers_own():
         return second, same is x, second.untyped_storage().nbytes()
 
     assert compare(with_mlp(lambda m, x: (m.net(x), x)), program)["requests"] == 2
+
+
+def test_an_import_at_the_first_call_is_not_reported_as_unserved():
+    def forward(self, x):
+        import tabnanny  # noqa: F401
+
+        return self.net(x)
+
+    @torch.no_grad()
+    def program(model):
+        assert "tabnanny" not in sys.modules
+        return model(*row(0))
+
+    assert compare(with_mlp(forward), program)["unserved"] == {}
