@@ -183,6 +183,12 @@ def nothing_left_behind():
     assert not segments() - segments_before, "the test left segments in /dev/shm"
 
 
+@pytest.fixture(autouse=True)
+def no_collection_callbacks():
+    """Hypothesis leaves one behind, which swallows the interrupt of a test that it runs in."""
+    gc.callbacks.clear()
+
+
 @pytest.fixture(params=START_METHODS)
 def context(request):
     """Each of multiprocessing's start methods."""
