@@ -10,13 +10,13 @@ ifeq ($(PYTHON),$(VENV)/bin/python)
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra)) $(EXTENSION)
 $(EXTENSION): | $(VENV)/.has-demo
 OLDEST_GYMNASIUM := build/gymnasium-1.1
-test test-models: build/timm
+test test-slow test-models: build/timm
 else
 needs = linked
 endif
 
-.PHONY: demo quick test test-models test-conda test-oldest-numpy test-gvisor test-on lint verify soak
-.PHONY: bench gpu gpu-rehearsal wheels build linked clean
+.PHONY: demo quick test test-slow test-models test-conda test-oldest-numpy test-gvisor test-on
+.PHONY: lint verify soak bench gpu gpu-rehearsal wheels build linked clean
 
 demo: $(call needs,demo)
 	$(PYTHON) -m shm_ring demo
@@ -28,9 +28,13 @@ quick: $(call needs,test)
 	$(PYTHON) -m pytest -n auto --dist worksteal $(SHORT)
 
 test: $(call needs,test) $(OLDEST_GYMNASIUM)
-	$(PYTHON) -m pytest -n auto --dist worksteal
+	$(PYTHON) -m pytest -n auto --dist worksteal -m "not slow and not models"
 	$(if $(OLDEST_GYMNASIUM),PYTHONPATH=$(CURDIR)/$(OLDEST_GYMNASIUM) $(PYTHON) -m pytest -q -n auto \
 		tests/vector/test_vector_oracle.py tests/vector/test_vector_use.py)
+
+# Whole programs: the examples that train, Pong, pretrained models, and redeployments under load.
+test-slow: $(call needs,test)
+	$(PYTHON) -m pytest -n auto --dist worksteal -m slow
 
 # JAX, DETR, Whisper, T5 and a pipeline. The first run downloads about 1 GB.
 test-models: $(call needs,test-models)

@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-m", "shm_ring"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_demo_reports_its_figures(device):
     pytest.importorskip("gymnasium")  # `make gpu` may have to do without
     done = run([*COMMAND, "demo", "--actors", 2, "--seconds", 1.1, "--device", device])
@@ -72,6 +73,7 @@ def test_transport_bench_gives_a_table_json_and_a_plot(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_serving_bench_runs_every_contender(tmp_path):
     run([*COMMAND, "bench", "serving", "--quick", "--json", tmp_path / "out.json"])
     results = json.loads((tmp_path / "out.json").read_text())["results"]

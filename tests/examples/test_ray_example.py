@@ -30,6 +30,7 @@ def is_loopback(text):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_each_node_serves_its_own_actors_with_the_newest_weights():
     files_before = files_in_dev_shm()
     with tempfile.TemporaryDirectory() as home:  # tmp_path is too long for Ray's socket names

@@ -92,6 +92,7 @@ def metrics(url):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_embedding_service_from_its_start_to_its_models_death(service, expected):
     web, url = service.start_uvicorn(workers=2, timeout=200)
     hasty, hasty_url = service.start_uvicorn(workers=1, timeout=0.1)

@@ -9,6 +9,8 @@ import signal
 import pytest
 from test_transport_examples import Job, numbers, run_example
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):

@@ -169,6 +169,7 @@ def holdings_at_rest(pids):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_twenty_redeployments_fail_no_request_and_leave_nothing_behind(service):
     def redeploy(times):
         for _ in range(times):

@@ -12,6 +12,8 @@ import shm_ring
 
 from support import FORK, PATIENCE, ROOT, run, succeeds
 
+pytestmark = pytest.mark.slow
+
 ACTORS, STEPS = 16, 12
 SCREEN = np.zeros((4, 84, 84), np.uint8)
 

@@ -75,6 +75,7 @@ RESNET = """
 """
 
 
+@pytest.mark.slow
 def test_resnet18_from_timm():
     verdict = run(python(RESNET), patience=280, env=environment_with_timm()).stdout
     if "not installed" in verdict or "cannot be downloaded" in verdict:
@@ -82,6 +83,7 @@ def test_resnet18_from_timm():
     assert verdict == "equal\n"
 
 
+@pytest.mark.slow
 def test_distilbert_for_sentiment():
     transformers = pytest.importorskip("transformers")
     with downloading("distilbert/distilbert-base-uncased-finetuned-sst-2-english") as name:

@@ -4,9 +4,12 @@ import json
 import re
 import sys
 
+import pytest
+
 from support import ROOT, run
 
 
+@pytest.mark.slow
 def test_the_ppo_example_solves_cartpole():
     done = run([sys.executable, ROOT / "examples" / "ppo_vector.py"])
     steps, mean = map(
