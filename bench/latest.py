@@ -47,7 +47,8 @@ def run(name: str, settings: Settings) -> list[Result]:
         trials = {
             "shm_ring": ([], partial(_peek, _ours)),
             "iceoryx2's blackboard": (["iceoryx2"], partial(_peek, _blackboard)),
-            "SharedMemory with a Lock": ([], partial(_peek, _locked_memory)),
+            "SharedMemory with a Lock": ([], partial(_peek, partial(_locked_memory, True))),
+            "the same, but giving bytes": ([], partial(_peek, partial(_locked_memory, False))),
         }
     results = [
         Result(name, CASES[name], "µs", contender, skipped=missing(needs))
@@ -71,8 +72,8 @@ def _read(latest: Latest, peeks: bool) -> None:
 
 
 def _put(readers: int, peeks: bool, seconds: float) -> Sample:
-    """Its value is the median time of one `put`."""
-    value, times = np.zeros(1_000_000 // 8, np.int64), []
+    """Its value is the median time of one `put`, in which a woken reader may take its core."""
+    value, times, cpu_times = np.zeros(1_000_000 // 8, np.int64), [], []
     with Latest(value) as latest, contextlib.ExitStack() as stack:
         processes = [FORK.Process(target=_read, args=(latest, peeks)) for _ in range(readers)]
         for process in processes:
@@ -82,12 +83,16 @@ def _put(readers: int, peeks: bool, seconds: float) -> Sample:
         for number in range(10 + round(seconds / _PUT_PERIOD)):
             time.sleep(_PUT_PERIOD)
             value.fill(number)
-            began = time.perf_counter()
+            cpu_began, began = time.thread_time(), time.perf_counter()
             latest.put(value)
             times.append(time.perf_counter() - began)
+            cpu_times.append(time.thread_time() - cpu_began)
         if not all(process.is_alive() for process in processes):
             raise WrongPayload
-    return {"value": 1e6 * statistics.median(times[10:])}
+    return {
+        "value": 1e6 * statistics.median(times[10:]),
+        "cpu_us": 1e6 * statistics.median(cpu_times[10:]),
+    }
 
 
 def _peek(peeker: _Peeker, seconds: float) -> Sample:
@@ -109,18 +114,22 @@ def _ours(stack: contextlib.ExitStack) -> tuple[Callable[[], Any], Callable[[Any
     return latest.peek, np.asarray
 
 
-def _locked_memory(stack: contextlib.ExitStack) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    """The quickest way to use it: bound methods, and bytes for a result."""
+def _locked_memory(
+    gives_array: bool, stack: contextlib.ExitStack
+) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The quickest way to use it, with bound methods. Bytes are cheaper to make than an array."""
     memory = multiprocessing.shared_memory.SharedMemory(create=True, size=8 * _WORDS)
     stack.callback(memory.unlink)
     assert memory.buf is not None
-    memory.buf[:] = np.arange(_WORDS).tobytes()
+    words = np.ndarray(_WORDS, np.int64, memory.buf)
+    words[:] = np.arange(_WORDS)
     lock = FORK.Lock()
-    acquire, release, to_bytes = lock.acquire, lock.release, memory.buf.tobytes
+    acquire, release = lock.acquire, lock.release
+    make_copy: Callable[[], Any] = words.copy if gives_array else memory.buf.tobytes
 
-    def peek() -> bytes:
+    def peek() -> Any:
         acquire()
-        copy = to_bytes()
+        copy = make_copy()
         release()
         return copy
 
