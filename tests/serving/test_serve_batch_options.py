@@ -128,6 +128,23 @@ def test_a_small_model_gets_no_trial_for_a_slow_batch_or_for_the_loss_of_its_cor
     assert set(tuned(2, lambda *_: 1e-5, 500, without_a_core=0.004)) == {1}
 
 
+def test_the_batches_that_a_change_of_threads_slows_are_not_counted():
+    threads, built, used, untimed = [1], set(), [], 0
+
+    def set_threads(count):
+        threads.append(count)
+        built.clear()
+
+    tuner = ThreadTuner(2, set_threads)
+    for rows in [1, 3] * 100:
+        seconds = rows * 0.1 / threads[-1] ** 0.5 + (0 if rows in built else 1)
+        built.add(rows)
+        used.append(threads[-1])
+        if (untimed := untimed - 1) < 0:
+            untimed = tuner.observe(0, rows, seconds, seconds)
+    assert used[30:50] == [2] * 20 and used.count(2) > 150
+
+
 Layer = collections.namedtuple("Layer", "w b")
 
 

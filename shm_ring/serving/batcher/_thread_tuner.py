@@ -2,12 +2,13 @@
 
 A measurement at start-up would slow the start, needs an example, and would be spoilt by whatever
 else runs just then, such as the server that is being replaced. So a batcher begins with one thread,
-and now and then holds a trial: it runs batches with its own number and with a rival, in random
-order, until both have had a few of one size.
+and now and then holds a trial, in which its own number and a rival take turns.
+
+A change of threads makes torch build its convolutions again, for each size of batch. So a turn is
+several batches long, and the first of each size in it is not counted.
 """
 
 import collections
-import random
 import statistics
 from collections.abc import Callable, Hashable
 
@@ -16,10 +17,11 @@ from collections.abc import Callable, Hashable
 # in a row, since cold caches or a garbage collection can slow one.
 _LEAST_CPU_SECONDS = 0.001
 _LONG_IN_A_ROW = 3
-_SAMPLES = 3  # of each of the two numbers
-_LONGEST_TRIAL = 48  # batches
+_TURN = 6  # batches
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 4  # of one turn for each number
+_LEAST_PAIRS = 4  # of batches of one size
 _MARGIN = 1.15  # by which more threads must be faster
-_SHORTEST_REST, _LONGEST_REST = 16, 1024  # batches
+_SHORTEST_REST, _LONGEST_REST = 64, 2048  # batches
 
 
 class ThreadTuner:
@@ -30,8 +32,8 @@ class ThreadTuner:
         self._rivals = collections.deque(halves)
         self._untried = len(self._rivals)
         self._rest = _SHORTEST_REST
-        self._random = random.Random(0)
         self._times: dict[Hashable, dict[int, list[float]]] = {}  # by kind and threads, per item
+        self._kinds_in_turn: set[Hashable] = set()
         self._batches = 0  # of the trial that is under way
         self._long_in_a_row = 0
 
@@ -46,16 +48,32 @@ class ThreadTuner:
                 return 0
         self._batches += 1
         best, rival = self._best, self._rivals[0]
-        times = self._times.setdefault((method, items.bit_length()), {best: [], rival: []})
-        times[self._threads].append(seconds / items)
-        if min(map(len, times.values())) >= _SAMPLES:
-            fewer, more = sorted(times)
-            gain = statistics.median(times[fewer]) / max(statistics.median(times[more]), 1e-12)
-            return self._end_trial(more if gain > _MARGIN else fewer)
-        if self._batches >= _LONGEST_TRIAL:
-            return self._end_trial(best)
-        self._use(min(times, key=lambda threads: len(times[threads]) + 2 * self._random.random()))
+        kind = method, items.bit_length()
+        if kind in self._kinds_in_turn:
+            times = self._times.setdefault(kind, {best: [], rival: []})
+            times[self._threads].append(seconds / items)
+        self._kinds_in_turn.add(kind)
+        if self._batches % _TURN:
+            return 0
+        self._kinds_in_turn.clear()
+        rounds = self._batches // (2 * _TURN)
+        if self._threads == rival and rounds >= _LEAST_ROUNDS:
+            fewer, more = sorted((best, rival))
+            gains = self._gains(fewer, more)
+            if len(gains) >= _LEAST_PAIRS:
+                return self._end_trial(more if statistics.median(gains) > _MARGIN else fewer)
+            if rounds >= _MOST_ROUNDS:
+                return self._end_trial(best)
+        self._use(rival if self._threads == best else best)
         return 0
+
+    def _gains(self, fewer: int, more: int) -> list[float]:
+        """Return how much faster more threads were, for each pair of batches of one kind."""
+        return [
+            with_fewer / max(with_more, 1e-12)
+            for times in self._times.values()
+            for with_fewer, with_more in zip(times[fewer], times[more], strict=False)
+        ]
 
     def _end_trial(self, winner: int) -> int:
         rival = self._rivals.popleft()
