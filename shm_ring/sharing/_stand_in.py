@@ -20,7 +20,7 @@ from ._allowance import Allowance
 from ._link import Link
 from ._planner import Planner
 from ._request import CHANGES_TOO_OFTEN, NO_REPLY, NotNow, Request, UnknownPlan
-from ._status import RUN_IN_ACTORS
+from ._status import RUN_IN_ACTORS, TRACES
 from .tracing._guard import Guard
 from .tracing._trace import Outcome, Tracer
 from .tracing._trees import Outline, outline_of
@@ -137,6 +137,7 @@ class _ServedMethod(_Method):
         if not self._allowance.is_available():
             self._link.report(self._label, CHANGES_TOO_OFTEN)
             return NO_REPLY
+        self._link.words[TRACES] += 1
         with self._allowance.used():
             return self._learn(module, args, kwargs, kind, inputs)
 

@@ -22,6 +22,7 @@ from .._process import linux
 # The indices of its 8-byte words. Those that different processes write lie in different lines.
 LOADS = 0  # changes with each write to the weights that a batcher on a GPU must see at once
 RUN_IN_ACTORS = 1  # the batcher has measured that to be faster
+TRACES = 8  # about how many calls stand-ins have traced
 REQUESTS, BATCHES, ERRORS, BUSY_NS = range(16, 20)
 SIZES = 32  # and on: the batches of 0, 1, 2, ... requests
 MOST_REQUESTS = 256  # in a batch

@@ -199,7 +199,8 @@ class SharingJob:
         return ways
 
     def _tune(self, now: float, calls: int) -> None:
-        self._tuner.observe(now, calls)
+        traces = sum(model.status.words[_status.TRACES] for model in self._models.values())
+        self._tuner.observe(now, calls, traces)
         way = self._tuner.way
         if way.threads != torch.get_num_threads():
             torch.set_num_threads(way.threads)

@@ -2,6 +2,9 @@
 
 No actor could choose for itself: one that runs its own calls takes a larger share of the cores, and
 so gains even where all of them together lose.
+
+Periods in which many actors start are passed over. A pool's worker with `concurrency=` starts more
+tasks only when its calls wait, so their starts would all be held against serving.
 """
 
 from typing import NamedTuple
@@ -10,11 +13,19 @@ PERIOD = 0.1  # seconds
 _LEAST_CALLS = 64  # for a rate to count
 _MARGIN = 1.05
 _LONGEST_REST = 64  # periods
+_CALLS_PER_TRACE = 50  # with fewer, a period shows the cost of starting more than that of calling
+_LONGEST_START = 30  # periods, after which that counts as what the program does
 
 
 class Way(NamedTuple):
     threads: int
     in_actors: bool = False
+
+
+class _Counts(NamedTuple):
+    time: float
+    calls: int
+    traces: int
 
 
 class Tuner:
@@ -23,7 +34,8 @@ class Tuner:
     def __init__(self, ways: list[Way]) -> None:
         self.way = self._best = ways[0]
         self._others = ways[1:]
-        self._began: tuple[float, int] | None = None
+        self._began: _Counts | None = None
+        self._passed_over = 0  # periods in a row
         self._rest = self._periods_left = 1
         self._rate_before = 0.0
         self._trial_rate: float | None = None
@@ -33,13 +45,19 @@ class Tuner:
         """Whether `way` is the best so far, and no trial."""
         return self.way == self._best
 
-    def observe(self, now: float, calls: int) -> None:
-        """Take the count of calls so far, and set `way` for the time to come."""
-        if self._began is None or not self._others or calls <= self._began[1]:
-            self._began = now, calls  # nobody calls, so no period has begun
-        elif calls - self._began[1] >= _LEAST_CALLS:
-            self._end_period((calls - self._began[1]) / (now - self._began[0]))
-            self._began = now, calls
+    def observe(self, now: float, calls: int, traces: int) -> None:
+        """Take the counts of calls and of traces so far, and set `way` for the time to come."""
+        began, counts = self._began, _Counts(now, calls, traces)
+        if began is None or not self._others or calls <= began.calls:
+            self._began = counts  # nobody calls, so no period has begun
+        elif (made := calls - began.calls) >= _LEAST_CALLS:
+            self._began = counts
+            are_starting = made < _CALLS_PER_TRACE * (traces - began.traces)
+            if are_starting and self._passed_over < _LONGEST_START:
+                self._passed_over += 1
+            else:
+                self._passed_over = 0
+                self._end_period(made / (now - began.time))
 
     def _end_period(self, rate: float) -> None:
         if self.way != self._best:
