@@ -30,7 +30,9 @@ class Pool:
         maxtasksperchild: A worker is replaced after this many tasks.
         context: A context of multiprocessing, which says how workers are started.
         concurrency: Each worker runs up to this many tasks at once. They take turns wherever one
-            waits in this package, so their calls of a model are batched.
+            waits in this package, so their calls of a model are batched. As threads do, they share
+            their process's globals and global random generators, so give each task a generator of
+            its own.
         task_timeout: A task that runs for longer than this many seconds raises `Timeout`, and its
             worker is replaced.
     """

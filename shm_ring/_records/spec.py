@@ -113,9 +113,12 @@ class Spec(NamedTuple):
         shape = (*(sizes.get(axis, axis) for axis in axes), *field.shape)
         if array.shape != shape or (out and array.dtype != field.dtype):
             expected = str(shape).replace("'", "")
-            note = ": all ragged arrays have one length" * (
-                field.ragged is not None and "length" in sizes
-            )
+            if field.ragged and "length" in sizes:
+                note = ": all ragged arrays have one length"
+            elif not batched and array.ndim and array.shape[1:] == shape:
+                note = ": leave out the batch axis"
+            else:
+                note = ""
             raise SpecError(
                 f"{'out= ' if out else ''}{_tree.where(field.name)}: expected {field.dtype} "
                 f"{expected}, got {array.dtype} {array.shape}{note}"

@@ -35,6 +35,9 @@ def share(
     together with the others' calls. A call that cannot be shown to give the same result there runs
     in its own process, and `stats(model)["unserved"]` says why.
 
+    Batching can change the last digits of a result. A batched call draws its random numbers in the
+    batcher, so sample outside the model where an actor's seed has to decide them.
+
     Args:
         module: It is returned. If it is on a GPU it stays there, and its weights are mirrored.
         device: Where the batches run. With `"auto"` that is a GPU if there is one. Without one, the

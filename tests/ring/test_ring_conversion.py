@@ -116,6 +116,7 @@ REFUSED = [
     (changed(camera=0), "field 'camera': expected a dict with keys ['rgb'], got int"),
     (changed(step=([0, 0],)), "field 'step': expected a tuple of 2, got tuple of 1"),
     (changed(step=([0], 0)), "field 'step.obs': expected float32 (2,), got int64 (1,)"),
+    (changed(step=([[0.0, 0.0]], 0)), "got float64 (1, 2): leave out the batch axis"),
     (changed(step=([0, [0]], 0)), "field 'step.obs': expected an array of numbers"),
     (changed(step=([10**400, 0.5], 0)), "field 'step.obs': expected float32, got 1000"),
     (changed(step=([0, 0], 1j)), "field 'step.reward': expected float64, got complex128"),

@@ -187,7 +187,8 @@ class SharingJob:
         model.status.add_note([call, reason])
         if reason and is_news:
             level = logging.INFO if reason in _EXPECTED else logging.WARNING
-            _logger.log(level, "a shared model's %s runs in its actors, as %s", call, reason)
+            message = "shm_ring: %s() of a shared model runs unbatched in its actors, because %s"
+            _logger.log(level, message, call, reason)
 
     def _ways(self) -> list[Way]:
         threads, cores = self._backend.config.threads, linux.usable_cores()
