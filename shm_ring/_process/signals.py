@@ -42,9 +42,12 @@ def uninterrupted(call: Callable[[], _T]) -> _T:
 
     def put_off(number: int, frame: Any) -> None:
         if os.getpid() == waiting_in:
-            caught.append((number, frame))
-        else:  # in a forked child, or because another handler kept this one from being put back
-            handlers[number](number, frame)
+            caught.append(number)
+            return
+        # This is a forked child, or another handler kept this one from being put back.
+        if _signal.getsignal(number) is put_off:
+            signal.signal(number, handlers[number])
+        handlers[number](number, frame)
 
     try:
         for number in handlers:
@@ -53,8 +56,8 @@ def uninterrupted(call: Callable[[], _T]) -> _T:
     finally:
         waiting_in = None
         with contextlib.ExitStack() as stack:  # so that one which raises skips no other
-            for number, frame in reversed(caught):
-                stack.callback(handlers[number], number, frame)
+            for number in reversed(caught):
+                stack.callback(handlers[number], number, sys._getframe(1))
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 

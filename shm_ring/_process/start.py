@@ -63,7 +63,11 @@ class StartMethod:
             return True
         # Ctrl-C inside multiprocessing can lose the exit code.
         is_gone = process.exitcode == _UNKNOWN or bool(wait([process.sentinel], 0))
-        return is_gone and not linux.is_running(process.pid)
+        if not is_gone or linux.is_running(process.pid):
+            return False
+        if not os.path.exists(f"/proc/{process.pid}"):  # or multiprocessing would keep it for good
+            multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+        return True
 
     def exit_code(self, process: Any) -> int | None:
         code: int | None = process.exitcode

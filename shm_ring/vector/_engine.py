@@ -267,30 +267,38 @@ class Engine:
         return True
 
     def _check_workers(self) -> None:
-        for number, worker in enumerate(self.workers):
-            if not worker.has_ended():
+        for number in range(len(self.workers)):
+            if not self.workers[number].has_ended():
                 continue
-            while self._receive_one(0):  # what it said before it died still counts
-                pass
-            obituary, deaths = worker.obituary(), self._deaths[number] + 1
-            worker.kill()
-            if self.checkpoint is None or deaths == _MOST_DEATHS:
-                if self.checkpoint:
-                    obituary += f", which makes {deaths} deaths with no good step between them"
-                self._fatal, self.is_running = obituary, False
-                dismiss(self.workers, _FATAL_GRACE, busy_grace=0)  # close() waits for slow ones
-                raise PeerDied(obituary)
-            uninterrupted(partial(_log.warning, "%s; starting another", obituary))
-            for task in list(self._open.values()):
-                if number in task.bodies and task.serial < self._wanted_from:
-                    del task.bodies[number]
-                    if not task.bodies:
-                        del self._open[task.serial]
-            plan = worker.plan._replace(handover=self.checkpoint.hand_over(worker.plan.makers))
-            wanted = list(self._open.values())
-            uninterrupted(worker.hang_up)
+            plan = self._clear_up_after(number)
+            deaths, wanted = self._deaths[number] + 1, list(self._open.values())
+            last_reference = [self.workers[number]]
             self.workers[number] = WorkerHandle(self._how, plan)
             self._deaths[number], self._unsent = deaths, wanted
+            # Its finalizers would swallow a Ctrl-C, and leave their descriptors open.
+            uninterrupted(last_reference.clear)
+
+    def _clear_up_after(self, number: int) -> _worker.Plan:
+        """Return the plan for the successor of a dead worker, or raise `PeerDied`."""
+        worker = self.workers[number]
+        while self._receive_one(0):  # what it said before it died still counts
+            pass
+        obituary, deaths = worker.obituary(), self._deaths[number] + 1
+        worker.kill()
+        if self.checkpoint is None or deaths == _MOST_DEATHS:
+            if self.checkpoint:
+                obituary += f", which makes {deaths} deaths with no good step between them"
+            self._fatal, self.is_running = obituary, False
+            dismiss(self.workers, _FATAL_GRACE, busy_grace=0)  # close() waits for slow ones
+            raise PeerDied(obituary)
+        uninterrupted(partial(_log.warning, "%s; starting another", obituary))
+        for task in list(self._open.values()):
+            if number in task.bodies and task.serial < self._wanted_from:
+                del task.bodies[number]
+                if not task.bodies:
+                    del self._open[task.serial]
+        uninterrupted(worker.hang_up)
+        return worker.plan._replace(handover=self.checkpoint.hand_over(worker.plan.makers))
 
     def lateness(self, tasks: Iterable[Task]) -> str:
         """Name the environments that have not answered, and those that hold them up."""

@@ -84,6 +84,30 @@ def test_handlers_run_after_an_uninterrupted_call():
     assert events == ["call", "handler", "handler"]
 
 
+def test_a_handler_that_was_not_put_back_returns_with_its_next_signal():
+    events = []
+
+    def handler(*_):
+        events.append("handler")
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        left_behind = uninterrupted(lambda: signal.getsignal(signal.SIGUSR1))
+        signal.signal(signal.SIGUSR1, left_behind)
+        signal.raise_signal(signal.SIGUSR1)
+        assert events == ["handler"] and signal.getsignal(signal.SIGUSR1) is handler
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_worker_whose_exit_code_was_lost_is_let_go():
+    how = StartMethod(multiprocessing.get_context("fork"), name="test")
+    with started(how, jobs.divide, 6) as worker:
+        os.kill(worker.pid, signal.SIGKILL)
+        os.waitpid(worker.pid, 0)
+        assert worker.has_ended() and worker.process not in multiprocessing.active_children()
+
+
 def test_exit_hooks_run_in_their_order_and_past_an_error():
     code = """
         from functools import partial
