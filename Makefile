@@ -6,6 +6,9 @@ PYTHON ?= $(VENV)/bin/python
 EXTENSION := shm_ring/_core.abi3.so
 C_FILES := $(sort $(shell find csrc bench -name '*.[ch]'))
 
+# The tests start thousands of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 ifeq ($(PYTHON),$(VENV)/bin/python)
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra)) $(EXTENSION)
 $(EXTENSION): | $(VENV)/.has-demo
