@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import os
 import pickle
 
@@ -12,6 +13,8 @@ from models import CUDA, DEVICES, ROW, assert_close, local, mlp, threaded
 from torch import nn
 
 import shm_ring
+from shm_ring.serving.backends._torch_following import Follower
+from shm_ring.serving.backends._torch_shared import describe
 
 from support import python, run, running, succeeds, wait_until
 
@@ -154,3 +157,15 @@ def test_one_row_of_a_large_table_is_seen_after_a_load_and_soon_after_any_write(
         torch.save(table, saved := io.BytesIO())
         assert b"shm_ring" not in saved.getvalue() + pickle.dumps(table)
     assert not table._load_state_dict_post_hooks
+
+
+def test_a_load_is_seen_while_the_copying_of_rapid_steps_rests():
+    weight, loads = torch.zeros(8).share_memory_(), torch.zeros(1).long().share_memory_()
+    follower = Follower()
+    follower.add(describe(weight), False, False)
+    follower.start(torch.device("cpu"), describe(loads))
+    follower._resting_until = follower._sweep_at = math.inf
+    weight += 1
+    assert not follower.is_behind()
+    loads += 1
+    assert follower.is_behind()

@@ -86,7 +86,10 @@ class Follower:
         now = time.monotonic()
         if now >= self._sweep_at or (self._unsettled and now >= self._settled_at):
             return True
-        return now >= self._resting_until and self._samples.read() != self._seen
+        if (samples := self._samples.read()) == self._seen:
+            return False
+        was_loaded = len(self._tensors) in self._samples.differing(self._seen, samples)
+        return was_loaded or now >= self._resting_until
 
     def catch_up(self) -> bool:
         """Take on the shared values, and say whether any was seen to change."""
