@@ -206,7 +206,7 @@ def test_weights_larger_than_dev_shm_go_through_and_take_no_room_there():
             assert server.update({"weight": torch.ones(1024, 1024)}) == 1
             assert os.statvfs("/dev/shm").f_bavail == free
             assert (server.client()(row) == 1024).all()
-        assert not os.listdir("/dev/shm")
+        assert all(name.startswith("__KMP") for name in os.listdir("/dev/shm"))  # conda's OpenMP
     """
     run([*with_dev_shm("1m"), *python(script)])
 

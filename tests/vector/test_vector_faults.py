@@ -156,7 +156,7 @@ def test_an_info_that_cannot_travel_or_batch_names_its_environment(value, kind):
         def step(self, action):
             return *super().step(action)[:4], {"key": value if action else 0}
 
-    with closing(VectorEnv([Odd] * 2, workers=2)) as envs:
+    with closing(VectorEnv([Odd] * 2, workers=2, context="fork")) as envs:
         envs.reset()
         with pytest.raises(kind, match="environment 1"):
             envs.step([0, 1])
