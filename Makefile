@@ -30,14 +30,14 @@ SHORT := -q @tests/short.txt
 quick: $(call needs,test)
 	$(PYTHON) -m pytest -n auto --dist worksteal $(SHORT)
 
-test: $(call needs,test) $(OLDEST_GYMNASIUM)
+test: $(call needs,test)
 	$(PYTHON) -m pytest -n auto --dist worksteal -m "not slow and not models"
+
+# Whole programs and long sweeps, and then the vector environments on the oldest Gymnasium.
+test-slow: $(call needs,test) $(OLDEST_GYMNASIUM)
+	$(PYTHON) -m pytest -n auto --dist worksteal -m slow
 	$(if $(OLDEST_GYMNASIUM),PYTHONPATH=$(CURDIR)/$(OLDEST_GYMNASIUM) $(PYTHON) -m pytest -q -n auto \
 		tests/vector/test_vector_oracle.py tests/vector/test_vector_use.py)
-
-# Whole programs: the examples that train, Pong, pretrained models, and redeployments under load.
-test-slow: $(call needs,test)
-	$(PYTHON) -m pytest -n auto --dist worksteal -m slow
 
 # JAX, DETR, Whisper, T5 and a pipeline. The first run downloads about 1 GB.
 test-models: $(call needs,test-models)

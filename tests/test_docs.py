@@ -13,7 +13,9 @@ from support import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(
+        code, id=f"{page.name}-{number}", marks=[] if page.name == "README.md" else pytest.mark.slow
+    )
     for page in PAGES
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)

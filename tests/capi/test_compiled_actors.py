@@ -87,6 +87,7 @@ def test_compiled_actors_refuse_another_layout(c_actor, numba_actor):
             numba_actor(channel.name, 1, 0)
 
 
+@pytest.mark.slow
 def test_the_numba_example_runs():
     command = [sys.executable, ROOT / "examples" / "numba_actor.py", "--actors=2", "--steps=500"]
     assert run(command).stdout.startswith("1000 steps, 0 falls")

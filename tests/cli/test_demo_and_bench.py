@@ -40,6 +40,7 @@ def test_demo_reports_its_figures(device):
     ],
     ids=["demo", "transport", "serving"],
 )
+@pytest.mark.slow
 def test_ctrl_c_leaves_nothing(arguments, processes):
     before = files_in_dev_shm()
     with subprocess.Popen(
@@ -60,6 +61,7 @@ def test_ctrl_c_leaves_nothing(arguments, processes):
     assert files_in_dev_shm() <= before
 
 
+@pytest.mark.slow
 def test_transport_bench_gives_a_table_json_and_a_plot(tmp_path):
     picture = tmp_path / "plot.png"
     done = run([*COMMAND, "bench", "transport", "--quick", "--json", "--plot", picture])
@@ -85,6 +87,7 @@ def test_serving_bench_runs_every_contender(tmp_path):
             assert 0 < sample["p50_us"] <= sample["p99_us"] and sample["memory_mb"] > 0
 
 
+@pytest.mark.slow
 def test_service_bench_overloads_a_server_and_echoes_objects():
     done = run([*COMMAND, "bench", "overload", "echo", "--quick", "--json"])
     twice, ten_times, *echoes = json.loads(done.stdout)["results"]

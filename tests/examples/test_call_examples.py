@@ -4,6 +4,7 @@ import pytest
 from test_transport_examples import numbers, run_example
 
 
+@pytest.mark.slow
 def test_self_play_learns_to_beat_a_random_player():
     pytest.importorskip("torch")
     output, _ = run_example("self_play.py --rounds 2 --games 32 --simulations 20 --device cpu")

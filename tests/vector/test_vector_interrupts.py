@@ -87,6 +87,7 @@ def test_send_steps_once_or_not_at_all(envs):
         assert envs.recv(2, timeout=PATIENCE)[0][:, 1].tolist() == [steps] * 2
 
 
+@pytest.mark.slow
 def test_a_restart_can_be_interrupted():
     with closing(forked(scripted(1), restart=True)) as envs:
 
@@ -106,6 +107,7 @@ def test_a_restart_can_be_interrupted():
             kill()
 
 
+@pytest.mark.slow
 def test_an_interrupted_start_leaves_nothing(monkeypatch):
     monkeypatch.setattr(_engine, "name_classes", lambda: None)  # a long loop that opens nothing
     made = []
@@ -115,6 +117,7 @@ def test_an_interrupted_start_leaves_nothing(monkeypatch):
     made.pop().close()
 
 
+@pytest.mark.slow
 def test_close_can_be_called_again():
     current = [forked(scripted(1))]
     for _ in interrupted(lambda: current[0].close(terminate=True), stride=3):
