@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
@@ -64,6 +65,9 @@ def exit_on_sigterm() -> None:
 
     sys.unraisablehook = try_again
     signal.signal(signal.SIGTERM, unwind)
+    # A handler in Python misses a signal that comes just before a wait. A peer that ends its
+    # workers by SIGTERM would then seem to hang.
+    os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
 
 
 def _run(trial: Callable[[], object], sender: Connection) -> None:

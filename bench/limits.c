@@ -64,6 +64,8 @@ static PyObject *round_trip(PyObject *Py_UNUSED(module), PyObject *args)
     return PyFloat_FromDouble(elapsed / (double)ball);
 }
 
+enum { PAGE = 4096 };
+
 static PyObject *copy_time(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_ssize_t size;
@@ -71,7 +73,9 @@ static PyObject *copy_time(PyObject *Py_UNUSED(module), PyObject *args)
     long copies = 0;
     if (!PyArg_ParseTuple(args, "nd", &size, &seconds))
         return NULL;
-    char *from = malloc((size_t)size), *to = malloc((size_t)size);
+    /* Both start on a page. Some CPUs copy 20 times slower between offsets that nearly match. */
+    size_t room = ((size_t)size / PAGE + 1) * PAGE;
+    char *from = aligned_alloc(PAGE, room), *to = aligned_alloc(PAGE, room);
     if (!from || !to) {
         free(from);
         free(to);
