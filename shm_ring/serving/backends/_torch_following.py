@@ -88,15 +88,16 @@ class Follower:
             return True
         if (samples := self._samples.read()) == self._seen:
             return False
-        was_loaded = len(self._tensors) in self._samples.differing(self._seen, samples)
-        return was_loaded or now >= self._resting_until
+        if now >= self._resting_until:
+            return True
+        return self._shows_a_load(self._samples.differing(self._seen, samples))
 
     def catch_up(self) -> bool:
         """Take on the shared values, and say whether any was seen to change."""
         began, before = time.monotonic(), self._seen
         self._seen = self._samples.read()
         changed = self._samples.differing(before, self._seen)
-        was_loaded = len(self._tensors) in changed
+        was_loaded = self._shows_a_load(changed)
         is_sweep = was_loaded or began >= self._sweep_at
         for index, each in enumerate(self._tensors):
             has_changed = was_loaded or index in changed or index in self._unsettled
@@ -110,6 +111,10 @@ class Follower:
         if self._is_copy and self._samples.read() != self._seen:  # they change faster than this
             self._resting_until = ended + min(3 * (ended - began), _SWEEP_INTERVAL)
         return bool(changed)
+
+    def _shows_a_load(self, changed: set[int]) -> bool:
+        """The count of loads is sampled too, after the last of the model's tensors."""
+        return len(self._tensors) in changed
 
     def _refresh(self, each: _Followed, is_sweep: bool) -> None:
         if self._is_copy:
